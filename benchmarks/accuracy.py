@@ -14,7 +14,7 @@ from functools import cache
 from pathlib import Path
 
 from calibrate import calibrate
-from calibrate.intake import take_in
+from calibrate.load import take_in
 from calibrate.options import STEPS, Options
 
 # These steps say so in the summary when they apply; elsewhere, skipping them changes nothing.

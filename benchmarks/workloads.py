@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from qtools.formats.flatbuffer_writer import flatbuffer_chunks
+from qtools.formats.flatbuffer.writer import flatbuffer_chunks
 from qtools.formats.tflite import SCHEMA
 from qtools.graph import Activation, Graph, Model, Op, Tensor
 

@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
-from calibrate.conclusion import conclude, conclude_recording, refuse_float_operators
 from calibrate.data import DataSource
-from calibrate.drafting import Drafter
-from calibrate.intake import take_in
-from calibrate.keywords import takes_keywords_of
-from calibrate.measure import measure
+from calibrate.load import take_in
+from calibrate.load.keywords import takes_keywords_of
 from calibrate.options import Options
+from calibrate.refine.measure import measure
+from calibrate.refine.selection import Drafter
 from calibrate.result import Result
+from calibrate.summary import conclude, conclude_recording, refuse_float_operators
 from qtools.formats import ModelSource
 
 
@@ -35,7 +35,7 @@ def calibrate(model: ModelSource, data: DataSource | None, options: Options) -> 
     if not job.options.has_goal:
         return conclude(drafter, draft, reference, None)
 
-    from calibrate.goals import meet_goal
+    from calibrate.search import meet_goal
 
     outcome = meet_goal(draft, reference, lambda raised: drafter.settle(replace(start, scheme=raised.scheme)))
     return conclude(drafter, outcome.draft, reference, outcome)

@@ -35,7 +35,7 @@ if TYPE_CHECKING:
         tanh_int16,
     )
     from qtools.inspection import inspect_model
-    from qtools.kernel_params import kernel_parameters
+    from qtools.kernels.parameters import kernel_parameters
     from qtools.shapes import broadcast_shape
 
 __all__ = [
@@ -84,7 +84,7 @@ _MODULES = {
     "cast": "casting",
     "extract": "extraction",
     "inspect_model": "inspection",
-    "kernel_parameters": "kernel_params",
+    "kernel_parameters": "kernels.parameters",
     "broadcast_shape": "shapes",
 }
 

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from qtools.edit import cut, has_side_effects, name_uniquely
 from qtools.errors import InputError
 from qtools.formats import ModelSource, read_model, write_model
 from qtools.graph import Graph, Model, Op, Tensor
+from qtools.graph.edit import cut, has_side_effects, name_uniquely
 from qtools.selection import Indices, parse_indices
 
 __all__ = ["extract"]

@@ -20,6 +20,10 @@ def shorten(text: str, width: int = 60) -> str:
     return text if len(text) <= width else f"{text[:half]}...{text[-half:]}"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
 def columns(rows: Iterable[Sequence[object]], indent: str = "") -> str:
     """Rows as left-aligned terminal columns."""
     cells = [[printable(str(cell)) for cell in row] for row in rows]

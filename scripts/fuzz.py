@@ -26,13 +26,17 @@ from mutations import damage_bytes, damage_data, damage_structure
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
-from calibrate import calibrate, isolation  # noqa: E402
-from calibrate.backends import RuntimeFailure, open_session  # noqa: E402
+from calibrate import calibrate  # noqa: E402
 from calibrate.cli.main import parse  # noqa: E402
+from calibrate.runtime import (  # noqa: E402
+    RuntimeFailure,
+    isolation,
+    open_session,
+)
 from qtools.errors import QtoolsError  # noqa: E402
 from qtools.formats import read_model, write_model  # noqa: E402
-from tests.formats.onnx_models import small_cnn  # noqa: E402
-from tests.operators.cases import CASES, case_model  # noqa: E402
+from tests.calibrate.rules.cases import CASES, case_model  # noqa: E402
+from tests.qtools.formats.onnx_models import small_cnn  # noqa: E402
 
 SECONDS, SECONDS_FOR_ONE_RUN, MEMORY = 60, 2, 3 << 30
 COMMANDS = {"calibrate fast": 60, "calibrate default": 10, "inspect": 15, "check": 15}

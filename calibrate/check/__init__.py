@@ -7,7 +7,6 @@ from functools import partial
 
 import numpy as np
 
-from calibrate.backends import open_session
 from calibrate.check import kernels, layers, limits
 from calibrate.check.faults import ABORTS, CALIBRATE_AGAIN, NOTE, REJECTED, SILENT, Fault, Faults
 from calibrate.check.recurrent import recurrent_faults
@@ -16,8 +15,9 @@ from calibrate.check.site import STORED, Site, float_twin, quoted, scale
 from calibrate.check.tensors import file_faults, tensor_faults
 from calibrate.rules import table_for
 from calibrate.rules.rule import Scales
+from calibrate.runtime import open_session
+from calibrate.runtime.workers import Workers
 from calibrate.targets import verify_on_target
-from calibrate.workers import Workers
 from qtools.errors import InputError, QtoolsError
 from qtools.formats import read_model
 from qtools.graph import Model, Op, Tensor

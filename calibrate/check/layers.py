@@ -6,9 +6,9 @@ import numpy as np
 
 from calibrate.check.faults import ABORTS, NOTE, REJECTED, SILENT, Fault, Faults
 from calibrate.check.site import Site, quoted, scale, scales, zero_point, zero_points
-from calibrate.rules import recurrent
 from calibrate.rules.layer import Layer
 from calibrate.rules.rule import INT8, INT16, Rule
+from calibrate.rules.tflite import recurrent
 from qtools.dtypes import Array, integer_limits
 from qtools.graph import Op, Tensor
 

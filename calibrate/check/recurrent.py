@@ -4,8 +4,8 @@ import math
 
 from calibrate.check.faults import REJECTED, SILENT, Fault, Faults
 from calibrate.check.site import Site, encoding_text, quoted, scale, zero_point
-from calibrate.rules import recurrent
 from calibrate.rules.rule import INT8, INT16
+from calibrate.rules.tflite import recurrent
 from qtools.fixedpoint import checked_log2
 from qtools.graph import Tensor
 

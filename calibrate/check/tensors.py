@@ -5,7 +5,7 @@ import numpy as np
 from calibrate.check.faults import CALIBRATE_AGAIN, NOTE, REJECTED, SILENT, Fault, Faults
 from calibrate.check.site import quoted, zero_points
 from qtools.dtypes import BITS, integer_limits
-from qtools.formats.encoder import ALIGNMENT
+from qtools.formats.flatbuffer.encoder import ALIGNMENT
 from qtools.graph import Model, Op, Tensor
 
 _REWRITE = "Write the file again; `qtools calibrate` does so correctly."

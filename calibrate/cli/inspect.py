@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
     if args.kernel_params:
         if listings or is_filtered or (args.json and args.kernel_params not in ("table", "json")):
             raise InputError("--kernel-params prints one table of the whole model. Give it without the other options.")
-        from qtools.kernel_params import render_kernel_parameters
+        from qtools.kernels.parameters import render_kernel_parameters
 
         print(render_kernel_parameters(args.model, "json" if args.json else args.kernel_params).rstrip("\n"))
         return 0

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from calibrate.prepare.editing import counted
-from qtools.text import columns, printable, shorten
+from qtools.text import columns, counted, printable, shorten
 
 _NAMES_SHOWN = 3
 

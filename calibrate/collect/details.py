@@ -8,12 +8,12 @@ import numpy as np
 
 from calibrate.collect.probe import Probe, expose
 from calibrate.collect.statistics import BINS, Histogram, Statistics
+from calibrate.context import Job
 from calibrate.data import Samples
-from calibrate.job import Job
 from calibrate.methods.ranges import grid_step
 from calibrate.plan.precision import HUGE
 from calibrate.rules.rule import FLOAT, Range
-from calibrate.workers import Shard
+from calibrate.runtime.workers import Shard
 from qtools.dtypes import Array
 from qtools.graph import Model
 

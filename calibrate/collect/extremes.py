@@ -6,12 +6,12 @@ from itertools import groupby
 
 import numpy as np
 
-from calibrate.backends.real import Runnable
 from calibrate.collect.probe import Probe, expose_extremes
 from calibrate.collect.statistics import TAIL, Statistics
 from calibrate.data import Samples
 from calibrate.rules.rule import Table
-from calibrate.workers import Shard, Workers
+from calibrate.runtime.runnable import Runnable
+from calibrate.runtime.workers import Shard, Workers
 from qtools.dtypes import Array
 
 # Smaller tensors are reduced a batch of samples at a time: for them NumPy's cost is in the call.

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from calibrate.backends.real import Runnable
 from calibrate.rules.rule import FLOAT
+from calibrate.runtime.runnable import Runnable
 from qtools.graph import Graph, Model, Op, Signature, Tensor
 
 # From this size, reducing a tensor inside the graph, while it is still in cache, beats reading it.

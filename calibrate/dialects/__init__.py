@@ -3,7 +3,7 @@
 import importlib
 from typing import Protocol, cast
 
-from calibrate.job import Job
+from calibrate.context import Job
 from calibrate.options import Options
 from qtools.graph import Model
 

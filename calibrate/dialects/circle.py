@@ -2,17 +2,17 @@
 
 from dataclasses import replace
 
-from calibrate.backends.signs import flip
 from calibrate.dialects import tflite
-from calibrate.dialects.circle_norms import decompose_norms
 from calibrate.dialects.tflite import repair, reshape_interface
 from calibrate.dialects.unsigned import to_unsigned
 from calibrate.options import Options
-from calibrate.prepare.editing import reader_counts, replace_ops
-from qtools.edit import name_uniquely
+from calibrate.runtime.circle.norms import decompose_norms
+from calibrate.runtime.signs import flip
 from qtools.errors import InputError
 from qtools.formats.tflite import SCHEMA
 from qtools.graph import Activation, Graph, Model, Op
+from qtools.graph.edit import name_uniquely
+from qtools.graph.splice import reader_counts, replace_ops
 
 __all__ = ["check_options", "export", "repair", "reshape_interface", "to_float"]
 

@@ -1,9 +1,9 @@
 """A model that was planned in int8, stored as uint8."""
 
-from calibrate.backends.signs import flip
-from calibrate.prepare.editing import bypass
-from qtools.edit import name_uniquely
+from calibrate.runtime.signs import flip
 from qtools.graph import Graph, Model, Op, Tensor
+from qtools.graph.edit import name_uniquely
+from qtools.graph.splice import bypass
 
 
 def to_unsigned(quantized: Model) -> Model:

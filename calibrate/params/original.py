@@ -11,12 +11,12 @@ from calibrate.params.recode import clipped_count, recode
 from calibrate.plan import Scheme, make_plan
 from calibrate.plan.records import op_name
 from calibrate.rewrite import rewrite
-from calibrate.rules import recurrent
 from calibrate.rules.rule import FLOAT, INT8, INT16, Range, Table
+from calibrate.rules.tflite import recurrent
 from qtools.dtypes import Array, integer_limits
-from qtools.edit import drop_dead_ops, name_uniquely
 from qtools.errors import InputError
 from qtools.graph import Model, Op, Tensor
+from qtools.graph.edit import drop_dead_ops, name_uniquely
 
 _INTO_QUANTIZED = "import into the quantized model that it was exported from"
 _TOLERANCE, _NEXT_TO_NOTHING = 1.01, 1e-3

@@ -8,8 +8,8 @@ from calibrate.plan.islands import movers_among_floats
 from calibrate.plan.joined import joined_outputs
 from calibrate.plan.links import Link
 from calibrate.plan.records import Plan, Scheme, op_name
-from calibrate.rules import recurrent
 from calibrate.rules.rule import FLOAT, INT8, INT16, Range, Scales, Table
+from calibrate.rules.tflite import recurrent
 from qtools.graph import Model, Op, Tensor
 
 HUGE = 1e30  # no encoding spans this and also resolves ordinary values

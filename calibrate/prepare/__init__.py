@@ -1,20 +1,20 @@
 """Float model -> float model that computes the same and quantizes well. One rewrite a file."""
 
-from calibrate.job import Job
+from calibrate.context import Job
 from calibrate.prepare.biases import complete_layers
 from calibrate.prepare.clamps import remove_idle_clamps
 from calibrate.prepare.composites import inline_composites, move_constants_inward
 from calibrate.prepare.constants import check_weights, describe_folding, expand_sparse, fold_constants
 from calibrate.prepare.dequantize import dequantize_model, integer_interface
-from calibrate.prepare.editing import counted
 from calibrate.prepare.equivalents import lower_operators
-from calibrate.prepare.mask_inputs import shrink_all_masks
-from calibrate.prepare.pools import split_global_pools
+from calibrate.prepare.masks.inputs import shrink_all_masks
 from calibrate.prepare.shapes import fix_input_shapes, make_static
 from calibrate.prepare.split_outputs import split_outputs
-from calibrate.prepare.transformer import prepare_transformer
-from qtools.edit import drop_dead_ops, name_uniquely
+from calibrate.refine.outliers import prepare_transformer
+from calibrate.refine.pooling import split_global_pools
 from qtools.graph import Model
+from qtools.graph.edit import drop_dead_ops, name_uniquely
+from qtools.text import counted
 
 __all__ = ["fix_input_shapes", "integer_interface", "repair", "reshape_interface", "to_float"]
 

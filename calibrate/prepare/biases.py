@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from calibrate.job import Job
-from calibrate.prepare.editing import Ops, bypass, counted, reader_counts, replace_ops
+from calibrate.context import Job
 from calibrate.rules.rule import FLOAT
 from qtools.graph import Graph, Model, Op, Tensor
+from qtools.graph.splice import Ops, bypass, reader_counts, replace_ops
+from qtools.text import counted
 
 _BIAS_AT = {"CONV_2D": 2, "DEPTHWISE_CONV_2D": 2, "FULLY_CONNECTED": 2}
 _RESHAPES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")

@@ -2,12 +2,13 @@
 
 import numpy as np
 
-from calibrate.job import Job
-from calibrate.prepare.editing import bypass, counted
-from calibrate.prepare.mask_trace import HUGE
+from calibrate.context import Job
+from calibrate.prepare.masks.trace import HUGE
 from calibrate.rules.rule import EVERYTHING, FLOAT
-from qtools.edit import name_uniquely
 from qtools.graph import Model, Op, Tensor
+from qtools.graph.edit import name_uniquely
+from qtools.graph.splice import bypass
+from qtools.text import counted
 
 _INFINITE = 1e30
 _FAR = 4  # times the largest measured value; the integer type saturates long before

@@ -3,9 +3,10 @@
 from collections import Counter
 from dataclasses import replace
 
-from calibrate.prepare.editing import bypass, counted
 from qtools.errors import InputError
 from qtools.graph import Graph, Model, Op, Tensor
+from qtools.graph.splice import bypass
+from qtools.text import counted
 
 _COMPOSITE = "STABLEHLO_COMPOSITE"
 _DEEPEST = 32

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from calibrate.prepare.editing import counted
 from qtools import dtypes
 from qtools.dtypes import Array
 from qtools.errors import InputError
 from qtools.graph import Model, Op
-from qtools.sparsity import densify
+from qtools.graph.sparsity import densify
+from qtools.text import counted
 
 _NUMBERS = ("float16", "bfloat16", "float32", "float64", "int32", "int64", "bool")
 _ARITHMETIC: dict[str, Callable[..., Any]] = {

@@ -2,13 +2,14 @@
 
 import numpy as np
 
-from calibrate.prepare.editing import bypass, counted, reader_counts
 from calibrate.rules.rule import FLOAT, Range
 from calibrate.rules.tflite import RULES
 from qtools import dtypes
 from qtools.dtypes import Array
 from qtools.errors import InputError
 from qtools.graph import Activation, Graph, Model, Op, Quantization, Tensor
+from qtools.graph.splice import bypass, reader_counts
+from qtools.text import counted
 
 _WIDE = ("int32", "int64")
 _LAYERS = {"CONV_2D": (0, 2), "DEPTHWISE_CONV_2D": (0, 2), "FULLY_CONNECTED": (0, 2), "TRANSPOSE_CONV": (2, 3)}

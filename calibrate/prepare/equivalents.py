@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from calibrate.job import Job
-from calibrate.prepare.editing import Ops, bypass, reader_counts, replace_ops
+from calibrate.context import Job
 from calibrate.rules.rule import FLOAT, INT8, INT16
 from qtools.graph import Activation, Graph, Model, Op, Tensor
+from qtools.graph.splice import Ops, bypass, reader_counts, replace_ops
 
 _LONGEST_CUMSUM = 256  # the matrix grows with the square
 _MOST_TILES = 16

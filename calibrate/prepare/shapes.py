@@ -5,15 +5,15 @@ from functools import partial
 
 import numpy as np
 
-from calibrate.backends import RuntimeFailure, open_session
+from calibrate.context import Job
 from calibrate.data.inputs import show
-from calibrate.job import Job
-from calibrate.prepare.editing import counted
+from calibrate.runtime import RuntimeFailure, open_session
 from qtools import dtypes
 from qtools.dtypes import Array
-from qtools.edit import cut, drop_dead_ops, has_side_effects
 from qtools.errors import InputError
 from qtools.graph import Graph, Model, Op, Tensor
+from qtools.graph.edit import cut, drop_dead_ops, has_side_effects
+from qtools.text import counted
 
 _LARGEST_FOLDED = 1 << 16  # elements; a larger result is cheaper to compute than to store
 _SIZED_BY_DATA = ("WHERE", "UNIQUE", "SEGMENT_SUM", "CUSTOM")

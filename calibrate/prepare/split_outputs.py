@@ -1,11 +1,11 @@
 """An output that joins values of very different ranges becomes one output for each part."""
 
+from calibrate.context import Job
 from calibrate.data.inputs import show
-from calibrate.job import Job
 from calibrate.plan.joined import joined_outputs
-from calibrate.prepare.editing import bypass
-from qtools.edit import drop_dead_ops, name_uniquely
 from qtools.graph import Model, Op, Tensor
+from qtools.graph.edit import drop_dead_ops, name_uniquely
+from qtools.graph.splice import bypass
 
 
 def split_outputs(model: Model, job: Job) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from calibrate.collect.statistics import Statistics
 from calibrate.methods import ranges as methods
-from calibrate.refine.demands import Demands
+from calibrate.refine.consumers import Demands
 from calibrate.rules.rule import INT8, Range, Table
 from qtools.dtypes import BITS
 from qtools.graph import Model

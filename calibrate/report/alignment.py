@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from calibrate.backends import RuntimeFailure
-from calibrate.backends.real import Runnable
 from calibrate.report.pairing import Pair
 from calibrate.report.study import Side, Study, as_read, bounded, some_rows
 from calibrate.report.tally import Tally, merged
 from calibrate.report.twin import dequantized
 from calibrate.report.weights import Contradiction, find_contradiction
-from calibrate.verify import decibels
-from calibrate.workers import Shard, Workers
+from calibrate.runtime import RuntimeFailure
+from calibrate.runtime.reference import decibels
+from calibrate.runtime.runnable import Runnable
+from calibrate.runtime.workers import Shard, Workers
 from qtools.dtypes import Array
 
 _CENTRED = 0.02  # the power left in the rows' means, as a part of the original's

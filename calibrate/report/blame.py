@@ -7,16 +7,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from calibrate.backends import Session, open_session
 from calibrate.report.alignment import Culprits
 from calibrate.report.layers import Layer
 from calibrate.report.study import Study, as_read
 from calibrate.report.tally import Tally, merged
-from calibrate.verify import decibels, powers
-from calibrate.workers import Shard, Workers
+from calibrate.runtime import Session, open_session
+from calibrate.runtime.reference import decibels, powers
+from calibrate.runtime.workers import Shard, Workers
 from qtools.dtypes import Array
-from qtools.edit import cut
 from qtools.graph import Graph, Model, Op
+from qtools.graph.edit import cut
 
 _UNCHANGED_DB = 100
 

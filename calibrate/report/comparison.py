@@ -8,12 +8,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from calibrate.backends import RuntimeFailure
-from calibrate.backends.real import Runnable
 from calibrate.data import DataSource, Samples, load_samples
 from calibrate.dialects import dialect_of
 from calibrate.options import Options
-from calibrate.prepare.pools import split_pools_like
+from calibrate.refine.pooling import split_pools_like
 from calibrate.report.alignment import align
 from calibrate.report.blame import apportion, estimate_culprit, pass_back
 from calibrate.report.causes import Context, Finding
@@ -25,12 +23,14 @@ from calibrate.report.record import Report
 from calibrate.report.study import Side, Study
 from calibrate.report.weights import compare_weights
 from calibrate.rules import table_for
-from calibrate.verify import Reference
-from calibrate.workers import Shard, Workers, available_cores
-from qtools.edit import name_uniquely
+from calibrate.runtime import RuntimeFailure
+from calibrate.runtime.reference import Reference
+from calibrate.runtime.runnable import Runnable
+from calibrate.runtime.workers import Shard, Workers, available_cores
 from qtools.errors import InputError
 from qtools.formats import ModelSource, read_model
 from qtools.graph import Model
+from qtools.graph.edit import name_uniquely
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor

@@ -7,7 +7,7 @@ from calibrate.report.causes import Finding
 from calibrate.report.layers import Layer
 from calibrate.report.outputs import Scores
 from calibrate.report.study import Study
-from calibrate.verify import POOR_DB
+from calibrate.runtime.reference import POOR_DB
 from qtools.text import shorten
 
 _GOOD_DB = 35.0

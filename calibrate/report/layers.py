@@ -11,8 +11,8 @@ from calibrate.report.pairing import Pair
 from calibrate.report.study import Study, as_read, bounded, some_rows
 from calibrate.report.tally import Tally, merged
 from calibrate.report.weights import Weights
-from calibrate.verify import decibels
-from calibrate.workers import Shard, Workers
+from calibrate.runtime.reference import decibels
+from calibrate.runtime.workers import Shard, Workers
 from qtools.dtypes import Array
 
 _WIDE = 6  # times the span of the values

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from calibrate.backends.real import to_real
 from calibrate.data import Sample
 from calibrate.report.study import Study
 from calibrate.report.tally import Tally
-from calibrate.verify import Outputs, decibels, output_labels, powers
-from calibrate.workers import Shard, Workers
+from calibrate.runtime.reference import Outputs, decibels, output_labels, powers
+from calibrate.runtime.runnable import to_real
+from calibrate.runtime.workers import Shard, Workers
 from qtools.dtypes import Array
 from qtools.graph import Tensor
 

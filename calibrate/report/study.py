@@ -7,12 +7,12 @@ from typing import TypeVar
 
 import numpy as np
 
-from calibrate.backends.real import Runnable
 from calibrate.collect.probe import expose
 from calibrate.data import Sample, Samples
 from calibrate.report.pairing import Pair, Pairing
 from calibrate.rules.rule import Table
-from calibrate.workers import Shard, Workers
+from calibrate.runtime.runnable import Runnable
+from calibrate.runtime.workers import Shard, Workers
 from qtools.dtypes import Array
 
 R = TypeVar("R")

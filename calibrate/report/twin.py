@@ -8,8 +8,8 @@ import numpy as np
 from calibrate.rules.rule import FLOAT, Table
 from qtools import dtypes
 from qtools.dtypes import Array
-from qtools.edit import substitute
 from qtools.graph import Graph, Model, Op, Tensor
+from qtools.graph.edit import substitute
 
 
 def is_conversion(op: Op, table: Table) -> bool:

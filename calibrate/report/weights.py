@@ -7,7 +7,7 @@ import numpy as np
 from calibrate.report.pairing import Pair
 from calibrate.report.twin import real_values
 from calibrate.rules.rule import Table
-from calibrate.verify import decibels
+from calibrate.runtime.reference import decibels
 from qtools.dtypes import Array
 from qtools.graph import Tensor
 

@@ -3,9 +3,8 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from calibrate.rules import recurrent
 from calibrate.rules.rule import INT8, Limit, Rule, Scales
-from calibrate.rules.tflite import RULES, classes
+from calibrate.rules.tflite import RULES, classes, recurrent
 from qtools.graph import Op
 
 _MICRO_LACKS = (

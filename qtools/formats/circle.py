@@ -7,10 +7,10 @@ from types import ModuleType, SimpleNamespace
 
 from qtools.errors import import_extra
 from qtools.formats import Content
-from qtools.formats.flatbuffer_reader import read_flatbuffer
-from qtools.formats.flatbuffer_writer import write_flatbuffer
-from qtools.formats.layout import Field
-from qtools.formats.schema import Schema
+from qtools.formats.flatbuffer.layout import Field
+from qtools.formats.flatbuffer.reader import read_flatbuffer
+from qtools.formats.flatbuffer.schema import Schema
+from qtools.formats.flatbuffer.writer import write_flatbuffer
 from qtools.graph import Model
 
 

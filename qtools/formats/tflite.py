@@ -5,9 +5,9 @@ from pathlib import Path
 from ai_edge_litert import schema_py_generated
 
 from qtools.formats import Content
-from qtools.formats.flatbuffer_reader import read_flatbuffer
-from qtools.formats.flatbuffer_writer import write_flatbuffer
-from qtools.formats.schema import Schema
+from qtools.formats.flatbuffer.reader import read_flatbuffer
+from qtools.formats.flatbuffer.schema import Schema
+from qtools.formats.flatbuffer.writer import write_flatbuffer
 from qtools.graph import Model
 
 SCHEMA = Schema("tflite", b"TFL3", 3, schema_py_generated)

@@ -9,11 +9,11 @@ from qtools import dtypes
 from qtools.dtypes import Array
 from qtools.errors import InputError
 from qtools.formats import circle
-from qtools.formats.schema import Schema, table_name
+from qtools.formats.flatbuffer.schema import Schema, table_name
 from qtools.graph import Graph, Model, Op, Quantization, Tensor
+from qtools.graph.sparsity import densify
 from qtools.inspection.options import describe_custom_options, describe_options, describe_record, named
 from qtools.selection import INDEX_LIST, Indices, parse_indices
-from qtools.sparsity import densify
 
 Row = dict[str, Any]
 

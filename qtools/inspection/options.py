@@ -3,7 +3,7 @@
 import struct
 from typing import Any
 
-from qtools.formats.schema import Schema, snake_case, table_name, to_text
+from qtools.formats.flatbuffer.schema import Schema, snake_case, table_name, to_text
 from qtools.graph import Op, Tensor
 
 # The generated code does not say which integers are enums.

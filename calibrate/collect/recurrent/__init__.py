@@ -1,0 +1,70 @@
+"""The ranges inside recurrent layers, from a NumPy replay of each on its real inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from calibrate.collect.probe import Probe, expose
+from calibrate.collect.recurrent.replay import Replay
+from calibrate.rules.rule import INT8, Range
+from calibrate.rules.tflite.recurrent import part_name
+from qtools.graph import Model, Op
+
+if TYPE_CHECKING:
+    from calibrate.context import Job
+    from calibrate.data import Samples
+    from calibrate.runtime.workers import Shard
+
+
+def inner_ranges(job: Job, model: Model, indices: Shard) -> dict[str, Range]:
+    """To be merged into the ranges that `make_plan` is given. Nothing runs if the model has no recurrent layer."""
+    layers = [
+        op
+        for graph in dict.fromkeys(entry.graph for entry in model.entry_points())
+        for op in model.graphs[graph].ops
+        if (rule := job.table.get(op)) and rule.recurrent and not job.table.objection(op, INT8)
+    ]
+    if not layers:
+        return {}
+    probe = expose(job.runnable(model), {op.input(0).name for op in layers})
+    in_order = probe.runnable.is_stream or not all(map(_takes_sequence, layers))
+    start = partial(_start, probe, job.samples, layers)
+    shards = job.workers.map(start, indices, "Replaying recurrent layers", in_order=in_order)
+    return _merged(pair for shard in shards for pair in shard.items())
+
+
+def _start(probe: Probe, samples: Samples, layers: list[Op]) -> Callable[[Shard], dict[str, Range]]:
+    runner, replays = probe.runnable.open(), {op: Replay(op) for op in layers}
+
+    def measure(shard: Shard) -> Iterator[tuple[str, Range]]:
+        seen = [dict(zip(probe.reveals[s.graph], runner.visit(s), strict=True)) for s in samples.read(shard)]
+        for op, replay in replays.items():
+            inputs = [shown[op.input(0).name] for shown in seen if op.input(0).name in shown]
+            if _takes_sequence(op):
+                inputs = [x if op.options.get("time_major") else x.swapaxes(0, 1) for x in inputs]
+            for shape in {x.shape for x in inputs}:
+                alike = [x for x in inputs if x.shape == shape]
+                if _takes_sequence(op):
+                    parts = list(Replay(op).run(np.concatenate(alike, 1)))
+                else:  # one step a call: in use its state may be reset each time, or carried along
+                    steps = np.stack(alike).reshape(len(alike), -1, shape[-1])
+                    parts = [*Replay(op).run(steps.reshape(1, -1, shape[-1])), *replay.run(steps)]
+                yield from ((part_name(op, part), limits) for part, limits in parts)
+
+    return lambda shard: _merged(measure(shard))
+
+
+def _takes_sequence(op: Op) -> bool:
+    return op.kind == "UNIDIRECTIONAL_SEQUENCE_LSTM"
+
+
+def _merged(pairs: Iterable[tuple[str, Range]]) -> dict[str, Range]:
+    ranges: dict[str, Range] = {}
+    for name, (low, high) in pairs:
+        known = ranges.get(name, (low, high))
+        ranges[name] = min(low, known[0]), max(high, known[1])
+    return ranges

@@ -1,0 +1,88 @@
+"""ONNX in, standard QDQ out."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from calibrate.context import Job
+from calibrate.dialects.onnx.dequantize import dequantize
+from calibrate.dialects.onnx.folding import fold_constants, learn_shapes, learn_types
+from calibrate.dialects.onnx.fusing import fuse_layers, respell_copies
+from calibrate.dialects.onnx.islands import keep_islands_float, leave_sums_unrounded
+from calibrate.dialects.onnx.outliers import split_loud_channels
+from calibrate.dialects.onnx.upgrade import reread, upgrade
+from calibrate.dialects.unsigned import to_unsigned
+from calibrate.options import Options
+from calibrate.prepare.split_outputs import split_outputs
+from calibrate.rules.onnx import TABLE
+from calibrate.rules.rule import FLOAT
+from calibrate.runtime.onnx import PLANNED_IN_INT8
+from qtools.errors import InputError
+from qtools.graph import Model
+from qtools.graph.edit import drop_dead_ops, name_uniquely
+
+
+def check_options(options: Options) -> None:
+    refusals = {
+        f"--activations {options.activations}": options.activations == "int16" and "has no int16 kernels",
+        f"--weights {options.weights}": options.weights != "int8" and "has no int4 kernels for 8-bit activations",
+        f"--target {options.target}": options.target != "litert" and "is the only target for ONNX",
+        "--record-only": options.record_only and "reads no recorded ranges (use --save-statistics)",
+    }
+    for flag, reason in refusals.items():
+        if reason:
+            raise InputError(f"{flag} does not apply to an ONNX model: ONNX Runtime {reason}. Leave the flag out.")
+
+
+def to_float(model: Model) -> list[str]:
+    notes = dequantize(model) + upgrade(model)
+    if fold_constants(model):
+        reread(model)  # inference gets further from the folded shapes and pads
+        fold_constants(model)
+    learn_types(model)
+    _check_layers(model)
+    graph = model.graphs[0]
+    notes += fuse_layers(graph)
+    drop_dead_ops(graph)
+    keep_islands_float(graph, TABLE)
+    name_uniquely(model)
+    model.extra = model.extra | {PLANNED_IN_INT8: True}
+    return notes
+
+
+def reshape_interface(model: Model, job: Job) -> None:
+    if job.options.input_shapes:  # the inputs have their sizes already
+        reread(model)
+        to_float(model)
+    learn_shapes(model, job)
+    if job.options.split_outputs:
+        split_outputs(model, job)
+        respell_copies(model.graphs[0])
+
+
+def repair(model: Model, job: Job) -> None:
+    if "equalization" in job.options.steps and len(job.samples):
+        split_loud_channels(model, job)
+        keep_islands_float(model.graphs[0], TABLE)
+
+
+def export(quantized: Model, options: Options) -> Model:
+    # On x86 without VNNI, ONNX Runtime's kernels for int8 weights saturate. Those for uint8 are exact everywhere.
+    model = to_unsigned(quantized)
+    respell_copies(model.graphs[0])
+    leave_sums_unrounded(model.graphs[0])
+    return replace(model, extra=model.extra | {PLANNED_IN_INT8: False})
+
+
+def _check_layers(model: Model) -> None:
+    layers = [op for op in model.ops() if op.kind in ("Conv", "ConvTranspose", "Gemm", "MatMul")]
+    if any(len(op.inputs) < 2 or not all(op.inputs[:2]) or not op.outputs for op in layers):
+        raise InputError("A layer of the model lacks its input or its weights. Export the model again.")
+    types = {op.outputs[0].dtype for op in layers}
+    if FLOAT not in types and (others := types & {"float16", "bfloat16", "float64"}):
+        raise InputError(f"The model computes in {min(others)}. Export it in float32.")
+    for tensor in (tensor for op in layers for tensor in op.operands if tensor.is_constant and tensor.dtype == FLOAT):
+        if not np.isfinite(tensor.values).all():
+            raise InputError(
+                f"The weights {tensor.name!r} hold NaN or infinity. Export the model again from sound weights."
+            )

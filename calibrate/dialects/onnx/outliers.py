@@ -1,0 +1,79 @@
+"""A few channels of a LayerNorm's or a GELU's result can be far louder than the rest, often in their weights too, so
+that no scaling helps. A matrix product is a sum over channels: theirs is computed in float and added."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from calibrate.collect.extremes import collect_extremes
+from calibrate.context import Job
+from calibrate.rules.onnx import LOUD_CHANNELS
+from calibrate.rules.rule import INT8
+from qtools.dtypes import Array
+from qtools.graph import Model, Op, Tensor
+from qtools.graph.edit import name_uniquely
+from qtools.graph.splice import Ops, replace_ops
+from qtools.text import counted
+
+_SAMPLES = 64
+_SHARE = 64  # one channel in this many is set apart
+_LEAST_GAIN = 2  # in the range of what remains
+
+
+def split_loud_channels(model: Model, job: Job) -> None:
+    """In place."""
+    graph, table = model.graphs[0], job.table
+    made_in_float = {tensor for op in graph.ops if table.objection(op, INT8) for tensor in op.outputs}
+    readers: dict[Tensor, list[Op]] = {}
+    for op in graph.ops:
+        if op.kind == "Gemm" and table.layer(op) and op.input(0) in made_in_float and len(op.input(0).shape) in (2, 3):
+            readers.setdefault(op.input(0), []).append(op)
+    if not readers:
+        return
+    indices, names = job.spread(job.fitted or range(len(job.samples)), _SAMPLES), {tensor.name for tensor in readers}
+    channels = collect_extremes(
+        job.runnable(model), table, job.samples, indices, job.workers, names=names, channels_from=indices
+    ).channels
+    replacements: dict[Op, list[Op]] = {}
+    for tensor, layers in readers.items():
+        if tensor.name in channels and (loud := _loud(channels[tensor.name], layers)) is not None:
+            shared = Ops(tensor)
+            narrow = tensor.like("", shape=(*tensor.shape[:-1], int(loud.sum())))
+            narrow.shape_signature = tensor.shape_signature and (*tensor.shape_signature[:-1], narrow.shape[-1])
+            quiet_part = shared.add("Mul", tensor, ~loud)
+            loud_part = shared.add(
+                "Gather", tensor, shared.constant(np.flatnonzero(loud), "int64"), like=narrow, axis=-1
+            )
+            replacements |= {op: _split(op, loud, quiet_part, loud_part) for op in layers}
+            replacements[layers[0]][:0] = shared
+    replace_ops(graph, replacements)
+    name_uniquely(model)
+    if replacements:
+        job.notes.append(f"The loudest 1 in {_SHARE} channels of {counted(len(replacements), 'layer')} stay float.")
+
+
+def _loud(extremes: Array, layers: list[Op]) -> Array | None:
+    """Which channels to set apart, if that pays."""
+    peaks = np.abs(extremes).max(0), np.max([np.abs(_rows(op)).max(1) for op in layers], 0)
+    if len(peaks[0]) < _SHARE or not all(0 < np.median(peak) <= peak.max() < np.inf for peak in peaks):
+        return None
+    excess = np.max([peak / np.median(peak) for peak in peaks], 0)
+    loud = np.isin(np.arange(len(excess)), np.argsort(-excess, kind="stable")[: len(excess) // _SHARE])
+    return loud if excess.max() > _LEAST_GAIN * excess[~loud].max() else None
+
+
+def _rows(op: Op) -> Array:
+    """[input channel, output channel]"""
+    return op.input(1).values.T if op.options.get("transB") else op.input(1).values
+
+
+def _split(op: Op, loud: Array, quiet_part: Tensor, loud_part: Tensor) -> list[Op]:
+    result, name = op.outputs[0], op.input(1).name
+    quiet_sum, loud_sum = result.like(f"{result.name}/quiet"), result.like(f"{result.name}/loud")
+    quiet_weights = Tensor.constant(name, _rows(op) * ~loud[:, None])
+    loud_weights = Tensor.constant(f"{name}/loud", _rows(op)[loud])
+    return [
+        replace(op, inputs=[quiet_part, quiet_weights, *op.inputs[2:]], outputs=[quiet_sum], options={}),
+        Op("MatMul", [loud_part, loud_weights], [loud_sum], extra={"doc": LOUD_CHANNELS}),
+        Op("Add", [quiet_sum, loud_sum], [result], {"fused_activation_function": op.activation}),
+    ]

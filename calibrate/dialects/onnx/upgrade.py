@@ -1,0 +1,54 @@
+"""Bring an ONNX model to plain operators of an operator set that has per-channel QDQ."""
+
+from typing import TYPE_CHECKING
+
+from qtools.errors import InputError
+from qtools.graph import Model
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+_PER_CHANNEL_OPSET = 13
+_RAISED_OPSET = 14  # the first in which inference follows a computed shape through Reshape
+
+
+def upgrade(model: Model) -> list[str]:
+    """In place. Returns a note on each change."""
+    import onnx
+    import onnx.inliner
+
+    from qtools.formats.onnx.writer import to_proto
+
+    opset, functions = model.extra["opset"], model.extra["functions"]
+    if opset >= _PER_CHANNEL_OPSET and not functions:
+        return []
+    proto, notes = to_proto(model), []
+    try:
+        if functions:
+            proto = onnx.inliner.inline_local_functions(proto, convert_version=True)
+            notes.append("Inlined the model's functions.")
+        if not opset:
+            proto.opset_import.append(onnx.helper.make_opsetid("", _RAISED_OPSET))
+        elif opset < _PER_CHANNEL_OPSET:
+            proto = onnx.version_converter.convert_version(proto, _RAISED_OPSET)
+            notes.append(f"Raised the operator set from {opset} to {_RAISED_OPSET}, for per-channel weights.")
+    except Exception as error:  # the converter's errors have no base class of their own
+        raise InputError(
+            f"The model cannot be brought to operator set {_RAISED_OPSET}, without functions: "
+            f"{' '.join(str(error).split())[-200:]}. Export it again with opset {_PER_CHANNEL_OPSET} or later."
+        ) from None
+    _become(model, proto)
+    return notes
+
+
+def reread(model: Model) -> None:
+    """Infer every shape afresh, in place."""
+    from qtools.formats.onnx.writer import to_proto
+
+    _become(model, to_proto(model))
+
+
+def _become(model: Model, proto: "ModelProto") -> None:
+    from qtools.formats.onnx.reader import from_proto
+
+    vars(model).update(vars(from_proto(proto)))

@@ -1,0 +1,149 @@
+"""Read and check all that a run is given, before any long work starts."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from calibrate import prepare
+from calibrate.context import Job
+from calibrate.data import DataSource, Samples, load_samples
+from calibrate.dialects import Dialect, dialect_of
+from calibrate.load.holdout import split_samples
+from calibrate.options import Options
+from calibrate.recipe import Recipe, read_recipe
+from calibrate.rules import table_for
+from calibrate.runtime.reference import Reference
+from calibrate.runtime.workers import Workers, available_cores
+from qtools.errors import InputError
+from qtools.files import check_writable
+from qtools.formats import ModelSource, read_model
+from qtools.graph import Model
+from qtools.graph.edit import name_uniquely
+from qtools.graph.validation import validate
+
+if TYPE_CHECKING:
+    from calibrate.load.saved import Saved
+
+_MEASURED_WHEN_FAST = 12
+
+
+@dataclass(frozen=True)
+class Intake:
+    source: ModelSource
+    format: str  # as read
+    paths: list[object]  # never to be written over
+    dialect: Dialect
+    original: Model  # plain float, with the inputs and outputs that the result will have
+    io: str
+    recipe: Recipe
+    job: Job
+    reference: Reference  # on held-out samples if there are any
+    is_held_out: bool
+    evaluation: Reference | None
+    saved: Saved | None
+
+    @property
+    def size(self) -> int:
+        return Path(self.source).stat().st_size if isinstance(self.source, str | os.PathLike) else len(self.source)
+
+
+def take_in(source: ModelSource, data: DataSource | None, options: Options) -> Intake:
+    if data is None and options.statistics is None:
+        raise InputError("Calibration needs samples. Give DATA, or saved --statistics.")
+    if data is None and options.eval_data is None and options.has_goal:
+        raise InputError("A goal is judged on samples, and statistics hold none. Give DATA or --eval.")
+    paths: list[object] = [source, data, options.eval_data, options.recipe, options.statistics]
+    paths = [path for path in paths if isinstance(path, str | os.PathLike)]
+    if options.save_statistics:
+        check_writable(options.save_statistics, paths)
+    recipe = read_recipe(options.recipe) if options.recipe else Recipe()
+    original = read_model(source)
+    validate(original)
+    format, dialect = original.format, dialect_of(original)
+    dialect.check_options(options)
+    io = options.io or prepare.integer_interface(original) or options.io_type
+    if io == "int16" and options.activations != "int16":
+        options = replace(options, activations="int16")  # a recalibrated model keeps its interface
+    notes = dialect.to_float(original)
+    name_uniquely(original)
+    saved = None
+    if options.statistics:
+        from calibrate.load.saved import read_statistics
+
+        saved = read_statistics(options.statistics, source)
+        notes = list(saved.notes)
+        if saved.model and saved.has_new_interface:
+            original = saved.model.copy()
+    prepare.fix_input_shapes(original, options.input_shapes)
+    feedback = _feedback_tensors(original, options)
+
+    def load(given: DataSource, limit: int | None = None) -> Samples:
+        return load_samples(
+            given, original, limit=limit, mean=options.mean, std=options.std, optional=feedback.values()
+        )
+
+    samples = Samples([], None, []) if data is None else load(data, options.samples)
+    evaluation = None if options.eval_data is None else load(options.eval_data)
+    if evaluation and options.has_goal:
+        from calibrate.search import check_labels
+
+        check_labels(options, evaluation)
+    workers = Workers(options.jobs or available_cores(), options.executor, options.progress).for_model(original)
+    warnings = list(dict.fromkeys([*samples.warnings, *(evaluation.warnings if evaluation else [])]))
+    job = Job(options, table_for(original.format, options.target), samples, workers, feedback, notes, warnings)
+    job.fitted, held_out = range(len(samples)), []
+    if len(samples) and (options.steps or options.has_goal or options.recipe):
+        held_out = split_samples(job, job.runnable(original).is_stream)
+    dialect.reshape_interface(original, job)
+    reference = _reference(job, original, held_out)
+    on_evaluation = evaluation and Reference.record(reference.runnable, evaluation, range(len(evaluation)), workers)
+    is_held_out = bool(held_out) and not (saved and np.isin(held_out, saved.statistics.samples).any())
+    return Intake(
+        source, format, paths, dialect, original, io, recipe, job, reference, is_held_out, on_evaluation or None, saved
+    )
+
+
+def _reference(job: Job, model: Model, held_out: list[int]) -> Reference:
+    runnable = job.runnable(model)
+    if not len(job.samples):  # the result is still run once, against nothing
+        zeros = _zeros(model)
+        return Reference(runnable, zeros, range(len(zeros)), job.workers, [{}] * len(zeros))
+    return Reference.record(runnable, job.samples, held_out or job.spread(job.fitted, _MEASURED_WHEN_FAST), job.workers)
+
+
+def _zeros(model: Model) -> Samples:
+    feeds = [
+        (entry.key, {key: np.zeros(tensor.shape, tensor.dtype) for key, tensor in entry.inputs.items()})
+        for entry in model.entry_points()
+    ]
+    return load_samples(feeds if model.signatures else [feed for _, feed in feeds], model)
+
+
+def _feedback_tensors(model: Model, options: Options) -> dict[str, str]:
+    found = {}
+    entries = model.entry_points()
+    for output, input in options.feedback.items():
+        pair = []
+        for name, side in ((output, "outputs"), (input, "inputs")):
+            named = {
+                alias: tensor
+                for entry in entries
+                for key, tensor in getattr(entry, side).items()
+                for alias in (tensor.name, f"{entry.key}/{key}", key)
+            }
+            if name not in named:
+                known = ", ".join(key for entry in entries for key in getattr(entry, side))
+                raise InputError(f"--feedback names {name!r}, but the model's {side} are: {known}.")
+            pair.append(named[name])
+        if (pair[0].shape, pair[0].dtype) != (pair[1].shape, pair[1].dtype) and not pair[1].is_dynamic:
+            raise InputError(
+                f"--feedback {output}={input} joins {pair[0].dtype}{list(pair[0].shape)} to "
+                f"{pair[1].dtype}{list(pair[1].shape)}. Name the output that holds this input's next value."
+            )
+        found[pair[0].name] = pair[1].name
+    return found

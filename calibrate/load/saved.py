@@ -1,0 +1,133 @@
+"""Statistics as a file: a .npz whose layout docs/statistics.md gives."""
+
+import hashlib
+import io
+import json
+import zipfile
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from tokenize import TokenError
+from typing import Any
+
+import numpy as np
+
+from calibrate.collect.statistics import BINS, Histogram, Statistics
+from calibrate.context import Job
+from calibrate.dialects import dialect_of
+from calibrate.options import Options
+from qtools.errors import InputError
+from qtools.files import PathLike
+from qtools.formats import ModelSource, read_model, write_model
+from qtools.graph import Model
+from qtools.graph.edit import name_uniquely
+
+FORMAT, VERSION = "qtools-statistics", 1
+_LARGEST = 8 << 30
+_STEER_REPAIRS = ("target", "activations")
+_DAMAGE = (
+    ValueError, LookupError, TypeError, AttributeError, EOFError, RuntimeError, MemoryError, SyntaxError, TokenError,
+    zipfile.BadZipFile, zlib.error,
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Saved:
+    statistics: Statistics
+    model: Model | None  # the float model that was measured, where that is not the source as it stands
+    has_new_interface: bool  # by --input-shape or --split-outputs
+    options: dict[str, str]
+    notes: list[str]
+    warnings: list[str]
+
+    def options_unlike(self, options: Options) -> list[str]:
+        return [f"--{name} {value}" for name, value in self.options.items() if value != getattr(options, name)]
+
+
+def fingerprint(source: ModelSource) -> str:
+    if isinstance(source, bytes | bytearray | memoryview):
+        return hashlib.sha256(source).hexdigest()
+    with Path(source).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def pack_statistics(statistics: Statistics, source: ModelSource, measured: Model, job: Job) -> bytes:
+    """A repaired model goes into the file, which then stays usable however the repairs change."""
+    number = {name: index for index, name in enumerate(statistics.names)}
+    header = {
+        "format": FORMAT,
+        "version": VERSION,
+        "model_sha256": fingerprint(source),
+        "options": {name: getattr(job.options, name) for name in _STEER_REPAIRS},
+        "new_interface": bool(job.options.input_shapes or job.options.split_outputs),
+        "notes": job.notes,
+        "warnings": job.warnings,
+        "names": statistics.names,
+        "histograms": {name: [h.low, h.high, h.zeros] for name, h in statistics.histograms.items()},
+        "lowest_row_peaks": statistics.lowest_row_peaks,
+        "grids": statistics.grids,
+    }
+    content = write_model(measured)
+    arrays = {
+        "header": np.frombuffer(json.dumps(header, sort_keys=True).encode(), np.uint8),
+        "repaired_model": np.frombuffer(b"" if content == write_model(read_model(source)) else content, np.uint8),
+        "samples": statistics.samples,
+        "lows": statistics.lows,
+        "highs": statistics.highs,
+        **{f"peaks_{number[name]}": peaks for name, peaks in statistics.peaks.items()},
+        **{f"counts_{number[name]}": histogram.counts for name, histogram in statistics.histograms.items()},
+    }
+    file = io.BytesIO()
+    np.savez_compressed(file, **arrays)  # type: ignore[arg-type]
+    return file.getvalue()
+
+
+def read_statistics(path: PathLike, source: ModelSource) -> Saved:
+    again = "Make it again with --save-statistics."
+    try:
+        with Path(path).open("rb") as opened, np.load(opened, allow_pickle=False) as file:
+            if sum(entry.file_size for entry in file.zip.infolist()) > _LARGEST:
+                raise InputError(f"{path} expands to more than 8 GB, which no statistics file does. {again}")
+            header = json.loads(file["header"].tobytes())
+            if header["format"] != FORMAT or header["version"] != VERSION:
+                raise InputError(f"{path} is not version {VERSION} of the statistics format. Upgrade qtools.")
+            if header["model_sha256"] != fingerprint(source):
+                raise InputError(f"{path} was recorded for another model. {again}")
+            return Saved(
+                _statistics(header, file),
+                _model(file["repaired_model"].tobytes()),
+                bool(header["new_interface"]),
+                {name: header["options"][name] for name in _STEER_REPAIRS},
+                list(map(str, header["notes"])),
+                list(map(str, header["warnings"])),
+            )
+    except InputError:
+        raise
+    except OSError as error:
+        raise InputError(f"Cannot read the statistics {path}: {error.strerror or error}. Check the path.") from None
+    except _DAMAGE:
+        raise InputError(f"{path} is not a statistics file, or is damaged. {again}") from None
+
+
+def _statistics(header: dict[str, Any], file: Any) -> Statistics:
+    number = {name: index for index, name in enumerate(header["names"])}
+    samples = file["samples"].astype(np.int64)
+    lows, highs = (file[key].astype(np.float32).reshape(len(samples), len(number)) for key in ("lows", "highs"))
+    peaks = {name: file[key].astype(np.float32) for name, n in number.items() if (key := f"peaks_{n}") in file}
+    if not len(samples) or not all(own.ndim == 3 and len(own) == 2 and own.size for own in peaks.values()):
+        raise ValueError
+    histograms = {
+        name: Histogram(float(low), float(high), file[f"counts_{number[name]}"].reshape(BINS), int(zeros))
+        for name, (low, high, zeros) in header["histograms"].items()
+    }
+    rows, grids = ({name: float(x) for name, x in header[key].items()} for key in ("lowest_row_peaks", "grids"))
+    return Statistics(header["names"], samples, lows, highs, peaks, histograms, rows, grids)
+
+
+def _model(content: bytes) -> Model | None:
+    if not content:
+        return None
+    model = read_model(content)
+    dialect_of(model).to_float(model)
+    name_uniquely(model)
+    return model

@@ -1,0 +1,1 @@
+"""Attention masks and other huge fills, which no integer encoding can span."""

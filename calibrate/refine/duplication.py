@@ -1,0 +1,110 @@
+"""Fill dead channels with copies of the channels whose rounding matters most.
+
+Weight decay leaves many a network with channels that can never fire, while a depthwise filter next to them magnifies
+the rounding of one live channel a hundredfold. Copies of that channel, offset by fractions of a step and averaged by
+the next layer, resolve it as finely as extra bits would. Shapes and operators stay as they are.
+"""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+import numpy as np
+
+from calibrate.collect.statistics import Statistics
+from calibrate.refine.equalization import with_values
+from calibrate.refine.fitting import with_shared_weights
+from calibrate.rewrite import real_weights
+from calibrate.rules.layer import Layer
+from calibrate.rules.rule import Table
+from qtools.dtypes import Array
+from qtools.graph import Activation, Model, Op
+from qtools.graph.edit import name_uniquely
+
+_RECTIFIERS = (Activation.RELU, Activation.RELU6)
+_INPUT_MARGIN = 2  # a channel is dead if no input within this many times the observed range can wake it
+_LEAST_SHARE = 0.02  # of the block's error, that a copy must remove
+
+_Step = tuple[Op, Layer]
+
+
+def fill_dead_channels(
+    model: Model, table: Table, statistics: Statistics, frozen: Collection[str]
+) -> tuple[Statistics, int]:
+    """In place, in each run of a full layer, a depthwise one and a full one. Also returns the number of copies."""
+    shared, ranges = with_shared_weights(model, table), statistics.ranges()
+    peaks, count = dict(statistics.peaks), 0
+    for graph in model.graphs:
+        readers = graph.consumers()
+        for op in graph.ops:
+            block: list[_Step] = []
+            while len(block) < 3 and (layer := table.layer(op)) and op not in shared and op.outputs[0].name in peaks:
+                block.append((op, layer))
+                output = op.outputs[0]
+                if len(readers[output]) != 1 or output in graph.outputs or output.name in frozen:
+                    break
+                op = readers[output][0]
+            if (
+                len(block) == 3
+                and _is_separable(block)
+                and (source := block[0][0].input(block[0][1].data).name) in ranges
+            ):
+                count += _fill(block, ranges[source], peaks)
+    name_uniquely(model)
+    return replace(statistics, peaks=peaks), count
+
+
+def _is_separable(block: list[_Step]) -> bool:
+    (first, wide), (middle, depthwise), (last, mixing) = block
+    width = first.input(wide.weights).shape[wide.out_axis]
+    return (
+        all(op.activation in _RECTIFIERS and op.optional_input(layer.bias) for op, layer in block[:2])
+        and wide.groups == mixing.groups == 1
+        and wide.channel_axis == depthwise.channel_axis == mixing.channel_axis
+        and depthwise.groups == middle.input(depthwise.weights).shape[depthwise.out_axis] == width > 1
+        and mixing.input_channels(last.input(mixing.weights).shape) == width
+    )
+
+
+def _fill(block: list[_Step], limits: tuple[float, float], peaks: dict[str, Array]) -> int:
+    (first, first_bias), (middle, middle_bias), (last, _) = (real_weights(*step) for step in block)
+    names = [op.outputs[0].name for op, _ in block]
+    low, high = _INPUT_MARGIN * min(limits[0], 0), _INPUT_MARGIN * max(limits[1], 0)
+    most = first_bias[0] + np.maximum(first[0] * low, first[0] * high).sum(1)
+    is_dead = (most <= 0) & (middle_bias[:, 0] <= 0)
+    if not is_dead.any() or any(peaks[name].shape[2] != len(is_dead) for name in names[:2]):
+        return 0
+    steps = [float(peaks[name].max()) / 255 for name in names[:2]]
+    taps = last.reshape(last.shape[1], -1, len(is_dead))
+    reach = np.maximum(peaks[names[2]].max((0, 1)), peaks[names[2]].max() / 16 + 1e-30)
+    heard = (np.square(taps).sum(1) / reach[:, None] ** 2).sum(0) * (peaks[names[0]][1].max(0) > 0) * ~is_dead
+    sources = _assign(heard * np.square(middle[:, 0]).sum(1) * steps[0] ** 2, heard * steps[1] ** 2, is_dead)
+    copies = np.bincount(sources, minlength=len(sources))[sources]
+    if (copies == 1).all():
+        return 0
+    place = np.array([np.count_nonzero(sources[:channel] == source) for channel, source in enumerate(sources)])
+    _set(block[0], first[:, sources], first_bias[:, sources] + ((place + 0.5) / copies - 0.5) * steps[0])
+    _set(block[1], middle[sources], middle_bias[sources])
+    _set(block[2], taps[..., sources] / copies, None)
+    peaks.update({name: peaks[name][..., sources] for name in names[:2]})
+    return int(np.count_nonzero(sources != np.arange(len(sources))))
+
+
+def _assign(first_error: Array, second_error: Array, is_dead: Array) -> Array:
+    """The channel that each one is to carry. n offset copies divide the first error by n^2 and the second by n."""
+    sources, copies = np.arange(len(is_dead)), np.ones(len(is_dead))
+    for spare in np.flatnonzero(is_dead):
+        now, then = (first_error / n**2 + second_error / n for n in (copies, copies + 1))
+        best = int(np.argmax(now - then))
+        if not now[best] - then[best] > _LEAST_SHARE * now.sum():
+            break
+        sources[spare] = best
+        copies[best] += 1
+    return sources
+
+
+def _set(step: _Step, matrix: Array, bias: Array | None) -> None:
+    op, layer = step
+    weights = op.input(layer.weights)
+    op.inputs[layer.weights] = with_values(weights, layer.from_matrix(matrix, weights.shape))
+    if bias is not None:
+        op.inputs[layer.bias] = with_values(op.input(layer.bias), bias)

@@ -1,0 +1,83 @@
+"""Scale channels so that each fills its tensor's range, and undo that in the weights that read them."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from calibrate.collect.statistics import Statistics
+from calibrate.methods.equalization import equalizing_factors
+from calibrate.refine.channels import label_channels
+from calibrate.refine.consumers import Demands
+from calibrate.refine.fitting import with_shared_weights
+from calibrate.rules.layer import Layer
+from calibrate.rules.rule import FLOAT, INT8, Table
+from qtools import dtypes
+from qtools.dtypes import Array
+from qtools.graph import Model, Op, Tensor
+from qtools.graph.edit import name_uniquely
+
+
+def equalize(model: Model, table: Table, statistics: Statistics, frozen: Collection[str]) -> dict[str, Array]:
+    """In place. Returns the factors, by tensor name, of the tensors that changed.
+
+    A channel that ends in a clamp such as ReLU6 is scaled only so far that its calibration values stay under it.
+    """
+    demands = Demands(model, table, statistics, INT8)
+    widths = {
+        tensor: width
+        for tensor, tails in demands.tails.items()
+        if (width := tails.peak.shape[1]) > 1
+        and tensor.shape
+        and tensor.shape[table.channel_axis(len(tensor.shape))] == width
+    }
+    if not widths:
+        return {}
+    untouched = [
+        t for op, layer in with_shared_weights(model, table).items() for t in (op.input(layer.data), *op.outputs)
+    ]
+    labels = label_channels(model, table, widths, [*untouched, *(t for t in widths if t.name in frozen)])
+    labels = {tensor: own for tensor, own in labels.items() if own.any()}
+    if not labels:
+        return {}
+    capped = [tensor in demands.clamped for tensor in labels]
+    reaches = [
+        np.maximum(demands.bounds(tensor, jointly=False), demands.tails[tensor].peak * cap)
+        for tensor, cap in zip(labels, capped, strict=True)
+    ]
+    by_label = equalizing_factors(list(labels.values()), reaches, capped).astype(np.float32)
+    factors = {tensor: by_label[own] for tensor, own in labels.items() if (by_label[own] != 1).any()}
+    for op in model.ops():
+        if layer := table.layer(op):
+            _scale_layer(op, layer, factors.get(op.input(layer.data)), factors.get(op.outputs[0]))
+        elif op.outputs and op.outputs[0] in factors:
+            _scale_constants(op, table.rules[op.kind].channels(op) or {}, factors[op.outputs[0]])
+    name_uniquely(model)
+    return {tensor.name: own for tensor, own in factors.items()}
+
+
+def _scale_layer(op: Op, layer: Layer, before: Array | None, after: Array | None) -> None:
+    if before is None and after is None:
+        return
+    weights, bias = op.input(layer.weights), op.optional_input(layer.bias)
+    matrix = layer.matrix(weights.values)
+    if before is not None:
+        matrix = matrix / np.tile(before.reshape(layer.groups, 1, -1), matrix.shape[2] * layer.groups // len(before))
+    if after is not None:
+        matrix = matrix * after.reshape(layer.groups, -1, 1)
+        if bias:
+            op.inputs[layer.bias] = with_values(bias, bias.values * after)
+    op.inputs[layer.weights] = with_values(weights, layer.from_matrix(matrix, weights.shape))
+
+
+def _scale_constants(op: Op, links: Mapping[int, tuple[Array, Array]], after: Array) -> None:
+    for index, (inner, outer) in links.items():
+        if (constant := op.input(index)).is_constant:
+            factors = np.ones(constant.shape[-1], np.float32)
+            factors[inner] = after[outer]
+            op.inputs[index] = with_values(constant, constant.values * factors)
+
+
+def with_values(constant: Tensor, values: Array) -> Tensor:
+    """A copy, since other operators may read the original."""
+    return replace(constant, data=dtypes.encode(values, FLOAT))

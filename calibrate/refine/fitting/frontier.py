@@ -1,0 +1,65 @@
+"""Run a graph a few operators at a time on the real runtime, holding each sample's live tensors in between."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from calibrate.data import Samples
+from calibrate.runtime import open_session
+from calibrate.runtime.runnable import to_stored
+from calibrate.runtime.workers import Shard
+from qtools.dtypes import Array
+from qtools.graph import Graph, Model, Op, Tensor
+from qtools.graph.edit import cut
+
+Live = dict[Tensor, Array]
+
+
+class Frontier:
+    def __init__(self, model: Model, graph: int, samples: Samples, indices: Shard) -> None:
+        self.model, self.graph, self.samples, self.indices = model, model.graphs[graph], samples, indices
+        self.position = {op: position for position, op in enumerate(self.graph.ops)}
+        self.last_read = _last_reads(self.graph)
+        self.cursor = 0
+        self.live: list[Live] = []
+
+    def inputs_of(self, op: Op, index: int, count: int) -> list[Array]:
+        """Bring the first `count` samples to just before `op`. Those new to it run from the start in one go."""
+        end = self.position[op]
+        self._run(self.live, self.cursor, end)
+        self.cursor = end
+        if len(self.live) < count:
+            self._admit(count)
+        return [live[op.input(index)] for live in self.live]
+
+    def _admit(self, count: int) -> None:
+        newcomers = self.samples.read(sorted(self.indices[len(self.live) : count]))
+        feeds = ({t: to_stored(sample.feed[t.name], t) for t in self.graph.inputs} for sample in newcomers)
+        self.live += self._run(feeds, 0, self.cursor)
+
+    def _run(self, states: Iterable[Live], start: int, end: int) -> list[Live]:
+        ops = self.graph.ops[start:end]
+        outputs = [tensor for op in ops for tensor in op.outputs if self.last_read.get(tensor, -1) >= end]
+        piece, session, done = cut(self.model, ops, outputs), None, []
+        for state in states:
+            if outputs:
+                session = session or open_session(piece)
+                state.update(zip(outputs, session.run({t.name: state[t] for t in piece.graphs[0].inputs}), strict=True))
+            for tensor in [tensor for tensor in state if self.last_read.get(tensor, -1) < end]:
+                del state[tensor]
+            done.append(state)
+        return done
+
+
+def values_held(graph: Graph) -> Array:
+    """For each operator: how many values of one sample are live just before it."""
+    change, last_read = np.zeros(len(graph.ops) + 1, np.int64), _last_reads(graph)
+    first_live = dict.fromkeys(graph.inputs, 0) | {t: at + 1 for at, op in enumerate(graph.ops) for t in op.outputs}
+    for tensor, first in first_live.items():
+        change[first] += tensor.size
+        change[max(last_read.get(tensor, 0) + 1, first)] -= tensor.size
+    return np.cumsum(change)[:-1]
+
+
+def _last_reads(graph: Graph) -> dict[Tensor, int]:
+    return {tensor: position for position, op in enumerate(graph.ops) for tensor in op.operands}

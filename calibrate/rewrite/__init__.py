@@ -1,0 +1,194 @@
+"""Float model + plan -> quantized model. Tensors keep their names; a second form of one gets '/TYPE' added."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from calibrate.methods.weights import IntegerWeights, round_to_nearest, weight_scales
+from calibrate.plan import FLOATING, Encoding, Plan
+from calibrate.plan.records import Port, tensor_at
+from calibrate.rewrite.recurrent import set_operands
+from calibrate.rules.layer import Layer
+from calibrate.rules.rule import FLOAT, INT8, INT16
+from qtools.affine import quantize
+from qtools.dtypes import Array, integer_limits
+from qtools.graph import Graph, Model, Op, Quantization, Signature, Tensor
+from qtools.graph.edit import name_uniquely
+
+# These describe the float model's operators, tensors or memory, and would be wrong for the new ones.
+_STALE_METADATA = (
+    "min_runtime_version",
+    "OfflineMemoryAllocation",
+    "model_control_dependencies",
+    "reduced_precision_support",
+)
+_BIAS_TYPE = {INT8: "int32", INT16: "int64"}
+
+
+@dataclass
+class Rewritten:
+    model: Model
+    twins: dict[Op, Op]  # each float operator's counterpart
+
+
+def rewrite(plan: Plan, fitted: Mapping[Op, IntegerWeights] | None = None) -> Rewritten:
+    """Layers that are not in `fitted` are rounded to nearest."""
+    source = plan.model
+    writers = [_GraphWriter(plan, graph, fitted or {}) for graph in source.graphs]
+    graphs = [writer.write() for writer in writers]
+    signatures = []
+    for signature in source.signatures:
+        before, after = source.graphs[signature.graph], graphs[signature.graph]
+        inputs = {key: writers[signature.graph].made(tensor) for key, tensor in signature.inputs.items()}
+        outputs = dict(zip(before.outputs, after.outputs, strict=True))
+        named = {key: outputs.get(t) or writers[signature.graph].made(t) for key, t in signature.outputs.items()}
+        signatures.append(Signature(signature.key, signature.graph, inputs, named))
+    metadata = [entry for entry in source.metadata if entry[0] not in _STALE_METADATA]
+    model = replace(source, graphs=graphs, signatures=signatures, metadata=metadata)
+    name_uniquely(model)
+    return Rewritten(model, {op: twin for writer in writers for op, twin in writer.twins.items()})
+
+
+def real_weights(op: Op, layer: Layer) -> tuple[Array, Array]:
+    """A float layer's matrix [groups, out, in] and bias [groups, out]."""
+    matrix, bias = layer.matrix(op.input(layer.weights).values), op.optional_input(layer.bias)
+    return matrix, bias.values.reshape(matrix.shape[:2]) if bias else np.zeros(matrix.shape[:2], np.float32)
+
+
+def set_weights(plan: Plan, op: Op, twin: Op, fitted: IntegerWeights | None = None) -> None:
+    """Give the integer twin of a layer its weights and bias."""
+    layer, scheme = plan.table.layer(op), plan.scheme
+    assert layer
+    source, dtype = op.input(layer.weights), plan.weight_type(op)
+    if fitted is None:
+        matrix, bias = real_weights(op, layer)
+        input_scale = plan.read_as[op, layer.data].scale
+        scales = weight_scales(matrix, bias, input_scale, plan.precision[op], dtype, scheme.per_channel)
+        fitted = IntegerWeights(round_to_nearest(matrix, scales, dtype), scales, bias)
+    scales = fitted.scales.ravel() if scheme.per_channel else fitted.scales.ravel()[:1]
+    quantization = Quantization.of(scales, 0, layer.out_axis if scheme.per_channel else 0)
+    values = layer.from_matrix(fitted.matrix, source.shape)
+    twin.inputs[layer.weights] = Tensor.constant(source.name, values, dtype, quantization)
+    _set_bias(plan, op, twin, layer, fitted.bias.ravel(), scales)
+
+
+def _set_bias(plan: Plan, op: Op, twin: Op, layer: Layer, values: Array, weight_scales: Array) -> None:
+    source, precision = op.optional_input(layer.bias), plan.precision[op]
+    # Without a bias, 16x8 kernels may pick an accumulator that is too narrow.
+    if source or values.any() or layer.needs_bias or precision == INT16:
+        scales, dtype = np.float32(plan.read_as[op, layer.data].scale) * weight_scales, _BIAS_TYPE[precision]
+        name = source.name if source else f"{op.outputs[0].name}/bias"
+        twin.inputs += [None] * (layer.bias + 1 - len(twin.inputs))
+        twin.inputs[layer.bias] = Tensor.constant(
+            name, quantize(values, scales, 0, dtype), dtype, Quantization.of(scales)
+        )
+    if "quantized_bias_type" in twin.options:
+        twin.options["quantized_bias_type"] = 0
+
+
+@dataclass
+class _GraphWriter:
+    plan: Plan
+    source: Graph
+    fitted: Mapping[Op, IntegerWeights]
+    ops: list[Op] = field(default_factory=list)
+    twins: dict[Op, Op] = field(default_factory=dict)
+    forms: dict[tuple[Tensor, Encoding], Tensor] = field(default_factory=dict)
+
+    def write(self) -> Graph:
+        inputs = [self.made(tensor) for tensor in self.source.inputs]
+        for op in self.source.ops:
+            self.twins[op] = self.twin(op)
+            self.ops += [self.twins[op], *self.narrowing(op, self.twins[op])]
+        outputs = [self.read((self.source, index)) for index in range(len(self.source.outputs))]
+        for tensor, output in zip(self.source.outputs, outputs, strict=True):
+            made = self.made(tensor)
+            if made is not output and made not in inputs and made.name == tensor.name:  # the user sees the old name
+                made.name, output.name = f"{tensor.name}/{made.dtype}", tensor.name
+        return Graph(inputs, outputs, self.ops, self.source.name, extra=self.source.extra)
+
+    def twin(self, op: Op) -> Op:
+        plan = self.plan
+        twin = replace(
+            op,
+            inputs=[tensor and self.read((op, index)) for index, tensor in enumerate(op.inputs)],
+            outputs=[self.made(tensor) for tensor in op.outputs],
+            intermediates=[self.made(tensor) for tensor in op.intermediates],
+            options=dict(op.options),
+        )
+        if plan.is_integer(op):
+            rule, precision = plan.table.rules[op.kind], plan.precision[op]
+            twin.options.update(rule.options.get(precision, {}))
+            if plan.table.layer(op):
+                set_weights(plan, op, twin, self.fitted.get(op))
+            elif rule.recurrent:
+                set_operands(plan, op, twin)
+            elif rule.layer:
+                layer = rule.layer(op)
+                bias, channels = op.optional_input(layer.bias), op.input(layer.weights).shape[layer.out_axis]
+                scale = np.array([plan.read_as[op, layer.weights].scale], np.float32)
+                _set_bias(plan, op, twin, layer, bias.values if bias else np.zeros(channels), scale)
+            twin.version = max(op.version, rule.versions[precision], rule.special_version(twin))
+        return twin
+
+    def narrowing(self, op: Op, twin: Op) -> list[Op]:
+        """If the int8 kernel has to write int16, make it do so, and return the operator that undoes that."""
+        wide = self.plan.precision.get(op) == INT8 and self.plan.table.rules[op.kind].wide_output(op)
+        if not wide:
+            return []
+        narrow = twin.outputs
+        twin.outputs = [_in_encoding(op.outputs[0], Encoding(INT16, *wide), f"{op.outputs[0].name}/{INT16}")]
+        return [Op("QUANTIZE", [*twin.outputs], narrow)]
+
+    def made(self, tensor: Tensor) -> Tensor:
+        encoding = self.plan.made_as.get(tensor, FLOATING)
+        if (tensor, encoding) not in self.forms:
+            self.forms[tensor, encoding] = _in_encoding(tensor, encoding, tensor.name)
+        return self.forms[tensor, encoding]
+
+    def read(self, port: Port) -> Tensor:
+        tensor, encoding = tensor_at(port), self.plan.read_as.get(port, FLOATING)
+        if port not in self.plan.guards:
+            return self.form(tensor, encoding)
+        kind, steps = self.plan.guards[port]
+        if tensor.is_constant:
+            size = np.maximum(np.abs(tensor.values), abs(steps) * encoding.scale)
+            return _constant(tensor.name, np.copysign(size, tensor.values), encoding)
+        guarded = _in_encoding(tensor, encoding, f"{tensor.name}/guarded")
+        bound = _constant(f"{tensor.name}/bound", np.array(steps * encoding.scale), encoding)
+        version = self.plan.table.rules[kind].versions[encoding.dtype]
+        self.ops.append(Op(kind, [self.form(tensor, encoding), bound], [guarded], version=version))
+        return guarded
+
+    def form(self, tensor: Tensor, encoding: Encoding) -> Tensor:
+        """The tensor in that encoding, converted once for all its readers."""
+        made = self.made(tensor)
+        if (tensor, encoding) in self.forms:
+            return self.forms[tensor, encoding]
+        if tensor.is_constant:
+            result = _constant(tensor.name, tensor.values, encoding)
+        else:
+            result = _in_encoding(tensor, encoding, f"{tensor.name}/{encoding.dtype}")
+            unsigned = next((e for e in (encoding, self.plan.made_as.get(tensor)) if e and e.dtype == "uint8"), None)
+            if unsigned and encoding.dtype != FLOAT and INT8 not in (made.dtype, encoding.dtype):
+                # Only between uint8 and int8 does every runtime convert.
+                made = self.form(tensor, Encoding(INT8, unsigned.scale, unsigned.zero_point - 128))
+            if encoding.dtype == FLOAT:
+                self.ops.append(Op("DEQUANTIZE", [made], [result], version={INT8: 2, INT16: 3}.get(made.dtype, 1)))
+            else:
+                self.ops.append(Op("QUANTIZE", [made], [result], version=2 if encoding.dtype == INT16 else 1))
+        self.forms[tensor, encoding] = result
+        return result
+
+
+def _in_encoding(tensor: Tensor, encoding: Encoding, name: str) -> Tensor:
+    if encoding.dtype == FLOAT:
+        return replace(tensor, name=name, quantization=None if tensor.dtype == FLOAT else tensor.quantization)
+    return replace(tensor, name=name, dtype=encoding.dtype, quantization=encoding.quantization)
+
+
+def _constant(name: str, values: Array, encoding: Encoding) -> Tensor:
+    narrow = encoding.zero_point == 0 and integer_limits(encoding.dtype)[0] < 0
+    stored = quantize(values, encoding.scale, encoding.zero_point, encoding.dtype, narrow_range=narrow)
+    return Tensor.constant(name, stored, encoding.dtype, encoding.quantization)

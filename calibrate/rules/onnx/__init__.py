@@ -1,0 +1,71 @@
+"""The operator table for ONNX: the operators whose QDQ form ONNX Runtime runs on integers."""
+
+from typing import Any
+
+from calibrate.rules.onnx import channels, layers
+from calibrate.rules.rule import INT8, Rule, Scales, Table
+from qtools.graph import Op
+
+STAYS_FLOAT = "stays_float"  # in `Op.extra`: why an operator that has an integer kernel is better off without
+LOUD_CHANNELS = "it holds the few loudest channels of a layer"  # a node's doc_string, so that a file keeps it
+
+
+def _row(scales: Scales = Scales.FREE, refuses: Any = lambda op: None, **fields: Any) -> Rule:
+    return Rule({INT8: 1}, scales, refuses=lambda op: op.extra.get(STAYS_FLOAT) or refuses(op), **fields)
+
+
+def _moves(**fields: Any) -> Rule:
+    return _row(Scales.SELECTED, **fields)
+
+
+def _refuses_resize(op: Op) -> str | None:
+    plain = op.options.get("mode", "nearest") == "nearest" and "extrapolation_value" not in op.options
+    return None if plain else "only nearest-neighbour resizing has an integer kernel"
+
+
+def _refuses_max_pool(op: Op) -> str | None:
+    return "its integer kernel gives no indices" if len(op.outputs) > 1 else None
+
+
+def _refuses_average_pool(op: Op) -> str | None:
+    is_plain = "dilations" not in op.options and not op.options.get("ceil_mode")
+    return None if is_plain else "its integer kernel takes no dilations and no ceil_mode"
+
+
+_PROBABILITY = {INT8: (1 / 256, -128)}
+
+RULES: dict[str, Rule] = {
+    # Weights. A MatMul with a constant matrix has become a Gemm by now.
+    "Conv": _row(layer=layers.convolution, refuses=layers.refuses_convolution),
+    "ConvTranspose": _row(layer=layers.transposed, refuses=layers.refuses_transposed),
+    "Gemm": _row(layer=layers.dense, refuses=layers.refuses_dense),
+    # Arithmetic
+    "MatMul": _row(data=None, refuses=lambda op: LOUD_CHANNELS if op.extra.get("doc") == LOUD_CHANNELS else None),
+    "Add": _row(data=None, adds=True, channels=channels.every_input),
+    "Mul": _row(data=None, channels=channels.one_factor),
+    "AveragePool": _row(refuses=_refuses_average_pool, channels=channels.first_input),
+    "GlobalAveragePool": _row(channels=channels.first_input),
+    "LeakyRelu": _row(channels=channels.first_input),
+    "Sigmoid": _row(useful_input=(-6.4, 6.4)),
+    "Softmax": _row(fixed=_PROBABILITY, normalizes_rows=True),
+    # Real values in, indices out
+    "ArgMax": _row(),
+    "Shape": _row(Scales.IGNORED),
+    # One encoding throughout
+    "Concat": _moves(data=None, joins=True, channels=channels.concatenated),
+    "DepthToSpace": _moves(),
+    "Expand": _moves(),
+    "Flatten": _moves(channels=channels.flattened),
+    "Gather": _moves(looks_up=True),
+    "MaxPool": _moves(refuses=_refuses_max_pool, channels=channels.first_input),
+    "Reshape": _moves(channels=channels.flattened),
+    "Resize": _moves(refuses=_refuses_resize, channels=channels.first_input),
+    "Slice": _moves(),
+    "Split": _moves(),
+    "Squeeze": _moves(channels=channels.flattened),
+    "Tile": _moves(),
+    "Transpose": _moves(channels=channels.transposed),
+    "Unsqueeze": _moves(),
+}
+
+TABLE = Table("ONNX Runtime", RULES, channels.channel_axis, frozenset({"Cast", "QUANTIZE", "DEQUANTIZE"}))

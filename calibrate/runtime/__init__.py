@@ -1,0 +1,30 @@
+"""Ways to run a model. A runtime can abort on a bad model, so open sessions only in `Workers` tasks."""
+
+import importlib
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+from qtools.dtypes import Array
+from qtools.errors import QtoolsError
+from qtools.graph import Model
+
+Reader = Callable[[int, Array], Any]  # (output position, values that are valid only during the call)
+
+_BY_FORMAT = {"tflite": "litert", "circle": "circle", "onnx": "onnx"}
+
+
+class RuntimeFailure(QtoolsError):
+    """The runtime refused the model, or crashed on it."""
+
+
+class Session(Protocol):
+    def run(self, feed: Mapping[str, Array], graph: int = 0, read: Reader | None = None) -> list[Any]:
+        """Feed the graph's inputs by tensor name, in their stored type. Returns its outputs in order: copies, or
+        what `read` makes of each. Recurrent layers start from zero state; resource variables keep theirs."""
+
+
+def open_session(model: Model, runtime: str | None = None, content: bytes | None = None) -> Session:
+    """`runtime` names a module here, by default the format's own. `content` is the model's file, if at hand."""
+    module = importlib.import_module(f"calibrate.runtime.{runtime or _BY_FORMAT[model.format]}")
+    session: Session = module.open_session(model, content)
+    return session

@@ -1,0 +1,72 @@
+"""Run a model on LiteRT, with XNNPACK on."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from ai_edge_litert.interpreter import Interpreter
+
+from calibrate.runtime import Reader, RuntimeFailure
+from calibrate.runtime.isolation import time_limit
+from qtools.dtypes import Array
+from qtools.formats import release_mapped_pages, write_model
+from qtools.graph import Model
+
+
+def open_session(model: Model, content: bytes | None = None) -> "LiteRtSession":
+    content = content or write_model(replace(model, attached_files={}))
+    release_mapped_pages()  # before XNNPACK makes a third copy of the weights
+    return LiteRtSession(model, content)
+
+
+class LiteRtSession:
+    def __init__(self, model: Model, content: bytes) -> None:
+        self.model = model
+        try:
+            self.interpreter = Interpreter(model_content=content, num_threads=1)
+            self.interpreter.allocate_tensors()
+        except (RuntimeError, ValueError) as error:
+            raise _failure(error) from None
+        self.inputs = {
+            tensor.name: detail["index"]
+            for tensor, detail in zip(model.graphs[0].inputs, self.interpreter.get_input_details(), strict=True)
+        }
+        self.shapes = {tensor.name: tensor.shape for tensor in model.graphs[0].inputs}
+        self.outputs = [self.interpreter.tensor(detail["index"]) for detail in self.interpreter.get_output_details()]
+        self.recurrent = any(tensor.is_variable for tensor in model.tensors())
+
+    def run(self, feed: Mapping[str, Array], graph: int = 0, read: Reader | None = None) -> list[Any]:
+        try:
+            if self.recurrent:
+                self.interpreter.reset_all_variables()
+            if graph:
+                values = self._run_signature(feed, graph)
+                return [read(*output) for output in enumerate(values)] if read else values
+            self._run_main(feed)
+        except (RuntimeError, ValueError) as error:
+            raise _failure(error) from None
+        return [read(position, view()) if read else view().copy() for position, view in enumerate(self.outputs)]
+
+    def _run_main(self, feed: Mapping[str, Array]) -> None:
+        if resized := {name: feed[name].shape for name in self.inputs if feed[name].shape != self.shapes[name]}:
+            for name, shape in resized.items():
+                self.interpreter.resize_tensor_input(self.inputs[name], shape)
+            self.interpreter.allocate_tensors()
+            self.shapes.update(resized)
+        for name, index in self.inputs.items():
+            self.interpreter.set_tensor(index, feed[name])
+        with time_limit():
+            self.interpreter.invoke()
+
+    def _run_signature(self, feed: Mapping[str, Array], graph: int) -> list[Array]:
+        """Graphs after the first can be reached only through a signature, which copies its outputs."""
+        signature = next(signature for signature in self.model.signatures if signature.graph == graph)
+        runner = self.interpreter.get_signature_runner(signature.key)
+        with time_limit():
+            values = runner(**{key: feed[tensor.name] for key, tensor in signature.inputs.items()})
+        by_tensor = {tensor: values[key] for key, tensor in signature.outputs.items()}
+        return [by_tensor[tensor] for tensor in self.model.graphs[graph].outputs]
+
+
+def _failure(error: Exception) -> RuntimeFailure:
+    return RuntimeFailure("LiteRT says: " + " ".join(str(error).split())[:400].rstrip("."))

@@ -1,0 +1,65 @@
+"""Run a model on ONNX Runtime's CPU kernels, with the optimizations that a user's session has."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from calibrate.runtime import Reader, RuntimeFailure, Session
+from calibrate.runtime.isolation import time_limit
+from calibrate.runtime.signs import FlippedSession, flipped
+from qtools.dtypes import Array
+from qtools.errors import import_extra
+from qtools.formats import write_model
+from qtools.graph import Model
+
+# In `Model.extra`: its int8 tensors will be written as uint8, and so must run on the uint8 kernels.
+PLANNED_IN_INT8 = "planned_in_int8"
+_FATAL_ONLY = 4
+
+
+def open_session(model: Model, content: bytes | None = None) -> Session:
+    if content is None and model.extra.get(PLANNED_IN_INT8):
+        return FlippedSession(OnnxSession(model, write_model(flipped(model, "int8"))), model, "int8")
+    return OnnxSession(model, content or write_model(model))
+
+
+class OnnxSession:
+    def __init__(self, model: Model, content: bytes) -> None:
+        runtime = import_extra("onnxruntime", "onnx", "Running an .onnx model")
+        options = runtime.SessionOptions()
+        options.intra_op_num_threads = options.inter_op_num_threads = 1
+        options.log_severity_level = _FATAL_ONLY
+        try:
+            self.session = runtime.InferenceSession(content, options, ["CPUExecutionProvider"], enable_fallback=False)
+        except Exception as error:  # its errors have no base class of their own
+            raise _failure(error) from None
+        names = (tensor.name for tensor in model.graphs[0].inputs)
+        self.inputs = dict(zip(names, (value.name for value in self.session.get_inputs()), strict=True))
+
+    def run(self, feed: Mapping[str, Array], graph: int = 0, read: Reader | None = None) -> list[Any]:
+        try:
+            with time_limit():
+                outputs = self.session.run(None, {own: _unboxed(feed[name]) for name, own in self.inputs.items()})
+        except Exception as error:
+            raise _failure(error) from None
+        outputs = [_boxed(value) for value in outputs]
+        return [read(*output) for output in enumerate(outputs)] if read else outputs
+
+
+def _boxed(value: Any) -> Array:
+    """A sequence or a map travels in an array of one object, which is never measured."""
+    if isinstance(value, np.ndarray):
+        return value
+    box = np.empty((), object)
+    box[()] = value
+    return box
+
+
+def _unboxed(value: Array) -> Any:
+    return value.item() if value.dtype == object and not value.ndim else np.asarray(value)
+
+
+def _failure(error: Exception) -> RuntimeFailure:
+    message = " ".join(str(error).split()).removeprefix("[ONNXRuntimeError] : ")
+    return RuntimeFailure("ONNX Runtime says: " + message[:400].rstrip("."))

@@ -1,0 +1,68 @@
+"""Run a float or quantized model in real units, with inputs and outputs named as the user knows them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from calibrate.data import Sample
+from calibrate.runtime import Reader, Session, open_session
+from qtools import affine
+from qtools.dtypes import Array
+from qtools.graph import Model, Tensor
+
+
+def to_stored(values: Array, tensor: Tensor) -> Array:
+    if not (tensor.is_quantized and tensor.quantization and values.dtype.kind == "f"):
+        return values
+    scale, zero_point = tensor.quantization.scale[0], tensor.quantization.zero_point[0]
+    return np.asarray(affine.quantize(values, scale, zero_point, tensor.dtype), tensor.dtype)
+
+
+def to_real(values: Array, tensor: Tensor) -> Array:
+    if not (tensor.is_quantized and tensor.quantization):
+        return values
+    scale, zero_point = tensor.quantization.scale[0], tensor.quantization.zero_point[0]
+    return np.asarray(affine.dequantize(values, scale, zero_point), np.float32)
+
+
+@dataclass(frozen=True)
+class Runnable:
+    """All that a worker needs to run a model."""
+
+    model: Model
+    content: bytes | None = None
+    runtime: str | None = None
+    feedback: Mapping[str, str] = field(default_factory=dict)  # output tensor -> the input that it feeds next time
+
+    @property
+    def is_stream(self) -> bool:
+        """Whether one run affects the next, so that samples must be fed in order to a single session."""
+        return bool(self.feedback) or any(op.kind == "ASSIGN_VARIABLE" for op in self.model.ops())
+
+    def open(self) -> "Runner":
+        return Runner(self, open_session(self.model, self.runtime, self.content))
+
+
+@dataclass
+class Runner:
+    runnable: Runnable
+    session: Session
+    state: dict[str, Array] = field(default_factory=dict)
+
+    def outputs(self, sample: Sample) -> dict[str, Array]:
+        """Every output in real units, by tensor name."""
+        tensors = self.runnable.model.graphs[sample.graph].outputs
+        return {t.name: to_real(values, t) for t, values in zip(tensors, self.visit(sample), strict=True)}
+
+    def visit(self, sample: Sample, read: Reader | None = None) -> list[Array]:
+        """As `Session.run`, from real inputs."""
+        graph, feedback = self.runnable.model.graphs[sample.graph], self.runnable.feedback
+        feed = {t.name: to_stored(self.state.get(t.name, sample.feed[t.name]), t) for t in graph.inputs}
+        if not feedback:
+            return self.session.run(feed, sample.graph, read)
+        outputs = self.session.run(feed, sample.graph)
+        for tensor, values in zip(graph.outputs, outputs, strict=True):
+            if tensor.name in feedback:
+                self.state[feedback[tensor.name]] = to_real(values, tensor)
+        return [read(*output) for output in enumerate(outputs)] if read else outputs

@@ -1,0 +1,65 @@
+"""Run a model on TFLite Micro's portable kernels."""
+
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from calibrate.runtime import Reader, RuntimeFailure
+from qtools.dtypes import Array, byte_size
+from qtools.errors import import_extra
+from qtools.formats import read_model, write_model
+from qtools.graph import Model
+
+_SPARE_BYTES, _BYTES_A_TENSOR = 1 << 20, 1 << 10
+
+
+def open_session(model: Model, content: bytes | None = None) -> "MicroSession":
+    content = content or write_model(replace(model, attached_files={}))
+    if any(offset for _, offset in read_model(content).stored_buffers):  # it would run, on wrong weights
+        raise RuntimeFailure("TFLite Micro cannot read constants that are stored by offset, as in files over 2 GB")
+    return MicroSession(model, content)
+
+
+class MicroSession:
+    def __init__(self, model: Model, content: bytes) -> None:
+        runtime = import_extra("tflite_micro", "tflm", "Running on TFLite Micro").runtime
+        self.graph = model.graphs[0]
+        self.recurrent = any(tensor.is_variable for tensor in model.tensors())
+        # Room for every tensor at once, and for kernels that unpack or accumulate in a wider type.
+        arena = _SPARE_BYTES + sum(
+            (2 if t.is_constant else 8) * (byte_size(t.dtype, t.shape) or 0) + _BYTES_A_TENSOR for t in model.tensors()
+        )
+        with _explained():
+            self.interpreter = runtime.Interpreter.from_bytes(content, arena_size=arena)
+
+    def run(self, feed: Mapping[str, Array], graph: int = 0, read: Reader | None = None) -> list[Any]:
+        if graph:
+            raise RuntimeFailure("TFLite Micro runs a model's first signature only")
+        with _explained():
+            if self.recurrent:
+                self.interpreter.reset()
+            for position, tensor in enumerate(self.graph.inputs):
+                self.interpreter.set_input(feed[tensor.name], position)
+            self.interpreter.invoke()
+            values = [self.interpreter.get_output(position) for position in range(len(self.graph.outputs))]
+        return [read(position, value) if read else value.copy() for position, value in enumerate(values)]
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    """The runtime gives the cause of an error on stderr only."""
+    with tempfile.TemporaryFile() as log:
+        stderr = os.dup(2)
+        os.dup2(log.fileno(), 2)
+        try:
+            yield
+        except (RuntimeError, ValueError) as error:
+            log.seek(0)
+            said = log.read().decode(errors="replace").strip() or str(error)
+            raise RuntimeFailure("TFLite Micro says: " + " ".join(said.split())[:400].rstrip(".")) from None
+        finally:
+            os.dup2(stderr, 2)
+            os.close(stderr)

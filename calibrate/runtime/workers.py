@@ -1,0 +1,129 @@
+"""Spread work on samples over local processes or any executor. Results never depend on how it is spread."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from calibrate.runtime.isolation import Child
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+    from qtools.graph import Model
+
+R = TypeVar("R")
+Shard = Sequence[int]
+
+_MOST_SHARDS, _SMALLEST_SHARD, _LARGEST_SHARD = 48, 4, 256
+_FUTURES_IN_FLIGHT = 128
+_PACKED_WEIGHTS = 3 << 30
+_LOST_WORKERS = {"BrokenExecutor", "CancelledError", "KilledWorker"}  # by name, since Dask may not be installed
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@dataclass(frozen=True)
+class Workers:
+    jobs: int = field(default_factory=available_cores)
+    executor: Executor | None = None
+    progress: bool = False
+    losses: list[str] = field(default_factory=list, repr=False)  # once the executor has lost work, it gets no more
+
+    def for_model(self, model: Model) -> Workers:
+        """Each worker's runtime packs the weights anew, so a very large model gets fewer of them."""
+        weights = sum(len(tensor.data) for tensor in model.tensors() if tensor.data is not None)
+        return replace(self, jobs=min(self.jobs, max(_PACKED_WEIGHTS // max(weights, 1), 1)))
+
+    def map(
+        self, start: Callable[[], Callable[[Shard], R]], indices: Shard, label: str, *, in_order: bool = False
+    ) -> Iterator[R]:
+        """Yield a task's result for each run of `indices`, in order. The runs depend on `indices` alone.
+
+        `start` is picklable; each worker calls it to get the task, so that is where a session is opened.
+        With `in_order`, one task sees every run.
+        """
+        size = min(max(-(-len(indices) // _MOST_SHARDS), _SMALLEST_SHARD), _LARGEST_SHARD)
+        shards = [indices[first : first + size] for first in range(0, len(indices), size)]
+        with self.bar(label, len(indices)) as advance:
+            if self.executor and not in_order and not self.losses:
+                results = self._on_executor(self.executor, start, shards)
+            else:
+                results = self._locally(start, shards, 1 if in_order else min(self.jobs, len(shards)))
+            for result, shard in zip(results, shards, strict=True):
+                advance(len(shard))
+                yield result
+
+    def stream(self, job: Callable[[], Iterable[R]], count: int, label: str) -> Iterator[R]:
+        """The first `count` items of a picklable generator function, run in one child process."""
+        with Child(job) as child, self.bar(label, count) as advance:
+            for _ in range(count):
+                yield child.receive()
+                advance(1)
+
+    @contextmanager
+    def bar(self, label: str, total: int) -> Iterator[Callable[[int], object]]:
+        if not self.progress:
+            yield lambda done: None
+            return
+        from rich.console import Console
+        from rich.progress import Progress
+
+        # No refresh thread: a child forked while it held a lock would hang.
+        with Progress(
+            console=Console(file=sys.stderr),
+            transient=True,
+            auto_refresh=False,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        ) as progress:
+            task = progress.add_task(label, total=total)
+            yield lambda done: progress.update(task, advance=done, refresh=True)
+
+    def _locally(self, start: Callable[[], Callable[[Shard], R]], shards: list[Shard], jobs: int) -> Iterator[R]:
+        with ExitStack() as stack:
+            children = [stack.enter_context(Child(partial(_work, start, shards[n::jobs]))) for n in range(jobs)]
+            for number in range(len(shards)):
+                yield children[number % jobs].receive()
+
+    def _on_executor(
+        self, executor: Executor, start: Callable[[], Callable[[Shard], R]], shards: list[Shard]
+    ) -> Iterator[R]:
+        # The first run is local: a model that crashes the runtime must not take the executor's workers with it.
+        yield from self._locally(start, shards[:1], len(shards[:1]))
+        pending: deque[Any] = deque()
+        submitted = done = 1
+        try:
+            while done < len(shards):
+                while submitted < min(done + _FUTURES_IN_FLIGHT, len(shards)):
+                    pending.append(executor.submit(_work_once, start, shards[submitted]))
+                    submitted += 1
+                yield pending.popleft().result()
+                done += 1
+        except Exception as error:
+            if not _LOST_WORKERS.intersection(kind.__name__ for kind in type(error).__mro__):
+                raise
+            import logging
+
+            logging.getLogger(__name__).warning("qtools: warning: The executor lost its workers; working locally.")
+            self.losses.append(str(error))
+        finally:
+            for future in pending:
+                future.cancel()
+        yield from self._locally(start, shards[done:], min(self.jobs, len(shards[done:])))
+
+
+def _work(start: Callable[[], Callable[[Shard], R]], shards: list[Shard]) -> Iterator[R]:
+    return map(start(), shards)
+
+
+def _work_once(start: Callable[[], Callable[[Shard], R]], shard: Shard) -> R:
+    return start()(shard)

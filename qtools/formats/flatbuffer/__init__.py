@@ -1,0 +1,1 @@
+"""The flatbuffer encoding that .tflite and .circle files share."""

@@ -1,0 +1,28 @@
+"""The .onnx format. In memory a QDQ model looks like a quantized .tflite one, under ONNX's own operator names."""
+
+from pathlib import Path
+
+from qtools.errors import InputError, import_extra
+from qtools.formats import Content
+from qtools.formats.onnx.lift import lift
+from qtools.graph import Model
+
+_LARGEST_FILE = 2**31 - 2**24  # protobuf's limit, less room for the graph
+
+
+def read(content: Content, folder: Path | None = None) -> Model:
+    import_extra("onnx", "onnx", "An .onnx model")
+    from qtools.formats.onnx.reader import from_proto, parse
+
+    model = from_proto(parse(content, folder))
+    lift(model.graphs[0])
+    return model
+
+
+def write(model: Model) -> bytes:
+    import_extra("onnx", "onnx", "An .onnx model")
+    from qtools.formats.onnx.writer import to_proto
+
+    if sum(len(tensor.data) for tensor in model.tensors() if tensor.data is not None) > _LARGEST_FILE:
+        raise InputError("The model's weights pass the 2 GiB that one .onnx file holds. Split it into parts.")
+    return bytes(to_proto(model).SerializeToString())

@@ -1,0 +1,67 @@
+"""ONNX's records of constants and of types <-> `Tensor`."""
+
+import numpy as np
+from onnx import TensorProto, TypeProto, ValueInfoProto, helper, numpy_helper
+
+from qtools import dtypes
+from qtools.formats import DamagedModel
+from qtools.formats.onnx.shapes import UNKNOWN, dims_of, shaped
+from qtools.graph import Tensor
+
+_RENAMED = {
+    "FLOAT": "float32",
+    "DOUBLE": "float64",
+    "FLOAT8E4M3FN": "float8_e4m3fn",
+    "FLOAT8E5M2": "float8_e5m2",
+    "UNDEFINED": UNKNOWN,
+}
+DTYPES: dict[int, str] = {code: _RENAMED.get(name, name.lower()) for name, code in TensorProto.DataType.items()}
+_CODES = {dtype: code for code, dtype in DTYPES.items()}
+
+
+def read_constant(name: str, proto: TensorProto) -> Tensor:
+    try:
+        if min(proto.dims, default=0) < 0:
+            raise ValueError
+        values, dtype = numpy_helper.to_array(proto), DTYPES[proto.data_type]
+    except (ValueError, TypeError, KeyError):
+        raise DamagedModel(f"the values of {name!r} do not suit its type and shape") from None
+    if dtype == "string" or values.dtype.isbuiltin == 1:
+        return Tensor.constant(name, values, dtype)
+    return Tensor(name, dtype, values.shape, np.frombuffer(numpy_helper.from_array(values).raw_data, np.uint8))
+
+
+def write_constant(proto: TensorProto, name: str, tensor: Tensor) -> None:
+    assert tensor.data is not None
+    proto.name, proto.data_type = name, _CODES[tensor.dtype]
+    proto.dims.extend(tensor.shape)
+    if tensor.dtype == "string":
+        proto.string_data.extend(tensor.values.ravel().tolist())
+    else:
+        proto.raw_data = tensor.data[: dtypes.byte_size(tensor.dtype, tensor.shape)].tobytes()
+
+
+def read_type(name: str, proto: TypeProto) -> Tensor:
+    kind = proto.WhichOneof("value")
+    if kind not in (None, "tensor_type"):  # a sequence, a map or an optional
+        tensor = shaped(name, str(kind).removesuffix("_type"), None)
+        tensor.extra["type"] = proto.SerializeToString()
+        return tensor
+    described = proto.tensor_type
+    dims = [d.dim_value if d.HasField("dim_value") else _given_name(d.dim_param) for d in described.shape.dim]
+    return shaped(name, DTYPES.get(described.elem_type, UNKNOWN), dims if described.HasField("shape") else None)
+
+
+def write_type(name: str, tensor: Tensor) -> ValueInfoProto:
+    if "type" in tensor.extra:
+        return helper.make_value_info(name, TypeProto.FromString(tensor.extra["type"]))
+    if tensor.dtype == UNKNOWN:
+        return helper.make_empty_tensor_value_info(name)
+    dims = dims_of(tensor)
+    plain = dims and [size if size is None or isinstance(size, str) else int(size) for size in dims]
+    return helper.make_tensor_value_info(name, _CODES[tensor.dtype], plain)
+
+
+def _given_name(name: str) -> str | None:
+    """Inference numbers the sizes that it cannot tell; those names mean nothing in another graph."""
+    return None if not isinstance(name, str) or name.startswith("unk__") else name

@@ -1,0 +1,1 @@
+"""The multipliers, shifts and limits that a quantized model's kernels compute with."""

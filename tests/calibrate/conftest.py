@@ -1,0 +1,16 @@
+import pytest
+
+from calibrate import load as intake
+from calibrate.runtime.reference import Reference
+
+
+@pytest.fixture(autouse=True)
+def one_worker(monkeypatch):
+    """For these tiny models, the forks are most of the cost."""
+    monkeypatch.setattr(intake, "available_cores", lambda: 1)
+
+
+@pytest.fixture
+def always_refined(monkeypatch):
+    """Make every comparison a tie, which the refined model wins: a few held-out samples may favour either."""
+    monkeypatch.setattr(Reference, "sqnr", lambda *_, **__: {"y": 99.0})

@@ -1,0 +1,50 @@
+"""Run the repairs on a model built in memory, and hold the result to the original on LiteRT."""
+
+import numpy as np
+
+from calibrate import calibrate
+from calibrate.context import Job
+from calibrate.data import load_samples
+from calibrate.options import Options
+from calibrate.prepare import repair, to_float
+from calibrate.rules import table_for
+from calibrate.runtime.workers import Workers
+from qtools.formats import read_model, write_model
+from tests.support import run_litert, worst_sqnr
+
+
+def job_for(model, data, **options):
+    options = Options(effort="fast", **options)
+    return Job(options, table_for("tflite", options.target), load_samples(data, model), Workers(1))
+
+
+def repaired(content, data, tolerance=1e-4, **options):
+    """The repaired model and its notes, once it is seen to compute the same."""
+    model = read_model(content)
+    notes = to_float(model)
+    job = job_for(model, data, **options)
+    repair(model, job)
+    assert_same(content, write_model(model), data, tolerance)
+    return model, notes + job.notes
+
+
+def assert_same(before, after, data, tolerance=1e-4):
+    for want, got in zip(run_litert(before, data, "builtin"), run_litert(after, data), strict=True):
+        assert np.isfinite(got).all()
+        np.testing.assert_allclose(got, want, atol=tolerance, rtol=tolerance)
+
+
+def quantized(content, data, at_least, **options):
+    """The calibrated model, once it is seen to be all-integer and accurate."""
+    result = calibrate(content, data, effort="fast", jobs=1, strict=True, **options)
+    assert "float32" not in result.summary["operators"]
+    assert worst_sqnr(content, result.model, data) > at_least
+    return result
+
+
+def kinds(model):
+    return [op.kind for op in model.ops()]
+
+
+def largest_constant(model):
+    return max((np.abs(t.values).max() for t in model.tensors() if t.is_constant and t.dtype == "float32"), default=0)

@@ -1,0 +1,133 @@
+import json
+
+import numpy as np
+import pytest
+
+from calibrate import calibrate
+from calibrate.methods.gptq import Inputs
+from calibrate.options import STEPS, STEPS_BY_EFFORT
+from calibrate.runtime.isolation import CAN_FORK
+from qtools.formats import read_model
+from tests.calibrate.support import RELU, cnn, flatten, imbalanced, kinds
+from tests.support import SHARED, VALID, Builder, needs_shared, run_litert, sqnr, worst_sqnr
+
+
+def pooled():
+    b = Builder()
+    x = b.conv(b.conv(b.input("x", (1, 8, 8, 3)), 32, activation=RELU), 16, activation=RELU)
+    window = {"padding": VALID, "stride_h": 8, "stride_w": 8, "filter_height": 8, "filter_width": 8}
+    x = b.op("AVERAGE_POOL_2D", [x], (1, 1, 1, 16), **window)
+    return b.bytes(b.dense(flatten(b, x), 3)), b.samples(40)
+
+
+def test_the_default_beats_fast_on_unseen_data_with_the_same_operators():
+    model, data = imbalanced(100)
+    seen, unseen = data["x"][:60], {"x": data["x"][60:]}
+    fast, default, most = (calibrate(model, seen, effort=effort).model for effort in ("fast", "default", "max"))
+    assert kinds(fast) == kinds(default) == kinds(most)
+    for refined in (default, most):
+        assert worst_sqnr(model, refined, unseen) > worst_sqnr(model, fast, unseen) + 15
+
+
+def test_a_refinement_that_helps_is_kept():
+    result = calibrate(*imbalanced())
+    both = result.summary["refinement"]
+    assert both["kept"] == "refined" and result.sqnr_db == both["refined_sqnr_db"] > both["plain_sqnr_db"]
+
+
+@pytest.mark.skipif(not CAN_FORK, reason="the patched rounding reaches a worker by fork")
+def test_a_refinement_that_goes_wrong_is_thrown_away(monkeypatch):
+    monkeypatch.setattr(Inputs, "round", lambda self, weights, *_, **__: np.zeros_like(weights))
+    result = calibrate(*cnn())
+    assert result.summary["refinement"]["kept"] == "plain"
+    assert result.model == calibrate(*cnn(), skip=set(STEPS) - {"outliers"}).model
+
+
+def test_the_sqnr_is_from_samples_that_were_not_fitted(tmp_path):
+    model, data = cnn()
+    result = calibrate(model, data, save_statistics=tmp_path / "statistics.npz")
+    others = np.delete(data["x"], np.load(tmp_path / "statistics.npz")["samples"], axis=0)
+    assert result.summary["samples"] == {"calibrated": 40 - len(others), "measured": len(others), "held_out": True}
+    assert result.sqnr_db == pytest.approx(worst_sqnr(model, result.model, {"x": others}), abs=0.01)
+
+
+@pytest.mark.parametrize(("count", "least_db"), [(1, 15), (3, 20), (10, 24), (10_000, 28)])
+def test_any_number_of_samples(count, least_db):
+    model, data = imbalanced(count + 50)
+    result = calibrate(model, data["x"][:count])
+    samples = result.summary["samples"]
+    assert samples["held_out"] == (count >= 10)
+    assert samples["calibrated"] + samples["measured"] * samples["held_out"] == count
+    assert worst_sqnr(model, result.model, {"x": data["x"][count:]}) > least_db
+
+
+@pytest.mark.parametrize("step", sorted(set(STEPS_BY_EFFORT["default"]) - {"outliers", "duplication"}))  # tested apart
+def test_each_step_can_be_switched_off(step, always_refined):
+    model, data = pooled()
+    without = calibrate(model, data, skip=[step]).model
+    assert without != calibrate(model, data).model and worst_sqnr(model, without, data) > 25
+
+
+def test_with_every_step_off_any_effort_is_fast():
+    assert calibrate(*cnn(), effort="max", skip=STEPS).model == calibrate(*cnn(), effort="fast").model
+
+
+def test_correction_removes_the_bias_that_rounding_leaves():
+    b = Builder()
+    model = b.bytes(b.dense(b.input("x", (1, 64)), 8))
+    x = (3 + b.rng.normal(size=(300, 64))).astype(np.float32)
+
+    def offset(skip):
+        quantized = calibrate(model, x[:200], weights="int4", skip=skip).model
+        return np.abs((run_litert(quantized, {"x": x[200:]})[0] - run_litert(model, {"x": x[200:]})[0]).mean(0)).max()
+
+    assert offset(["rounding"]) < offset(["rounding", "correction"]) / 4
+
+
+@pytest.mark.parametrize(("reader", "lowest", "highest"), [("RELU", 0, np.inf), ("LOGISTIC", -8, 8), ("TANH", -4, 4)])
+def test_a_range_stops_where_its_reader_stops_caring(reader, lowest, highest, always_refined):
+    b = Builder()
+    wide = b.dense(b.input("x", (1, 16)), 16, weights=b.rng.normal(size=(16, 16)) * 3, name="wide")
+    row = calibrate(b.bytes(b.op(reader, [wide])), b.samples(200)).tensors.set_index("name").loc["wide"]
+    assert row["min"] < -20 and lowest <= row.range_min and row.range_max <= highest
+
+
+def test_one_corrupt_sample_is_named_and_left_out():
+    model, data = cnn(100)
+    corrupt = data["x"].copy()
+    corrupt[57] *= 255
+    result = calibrate(model, corrupt)
+    (warning,) = result.warnings
+    assert "Left out sample 57," in warning and worst_sqnr(model, result.model, data) > 30
+    kept = calibrate(model, corrupt, skip="outliers")
+    assert kept.summary["inputs"][0]["scale"] > 1 and not any("sample 57" in warning for warning in kept.warnings)
+    assert "stretched by sample 57," in calibrate(model, corrupt, effort="fast").warnings[0]
+
+
+def test_rare_loud_samples_are_not_clipped():
+    model, data = cnn(200)
+    x = data["x"] * np.where(np.arange(200) % 10, 1, 10).astype(np.float32)[:, None, None, None]
+    result = calibrate(model, x[:100])
+    assert not any("Left out" in warning for warning in result.warnings)
+    assert worst_sqnr(model, result.model, {"x": x[100::10]}) > 20
+
+
+def test_shared_weights_are_stored_once():
+    b = Builder()
+    first = b.dense(b.input("x", (1, 32)), 32, activation=RELU)
+    model = b.bytes(b.dense(first, 32, weights=b.ops[0].input(1)))
+    result = calibrate(model, b.samples(60))
+    layers = [op for op in read_model(result.model).ops() if op.kind == "FULLY_CONNECTED"]
+    assert len({op.input(1).buffer_index for op in layers}) == 1 and result.sqnr_db > 25
+
+
+@needs_shared
+@pytest.mark.parametrize("name", ["control", "calib_outlier", "rare_event", "depthwise_imbalance"])
+def test_hard_cases_reach_their_floors(name):
+    case = SHARED / "hard" / name
+    model = (case / "model.tflite").read_bytes()
+    ((key, tensor),) = read_model(model).entry_points()[0].inputs.items()
+    data = {tensor.name: np.load(case / "eval.npz")[key]}
+    result = calibrate(model, case / "calib.npz")
+    floor = json.loads((case / "case.json").read_text())["floor_db"]
+    assert sqnr(run_litert(model, data)[0], run_litert(result.model, data)[0]) >= floor

@@ -1,0 +1,127 @@
+"""Models whose weak spot is known by construction. Goals are checked on fresh data, with a plain LiteRT run."""
+
+import numpy as np
+import pytest
+
+from calibrate import calibrate
+from calibrate.search import sensitivity as trials
+from calibrate.search.judging import judge_drop, judge_sqnr
+from qtools.errors import InputError
+from qtools.formats import read_model
+from tests.support import Builder, run_litert, worst_sqnr
+
+WIDTH = 16
+
+
+def turn(b, x, name=None):
+    rotation = np.linalg.qr(b.rng.normal(size=(WIDTH, WIDTH)))[0]
+    return b.dense(x, WIDTH, weights=rotation, name=name)
+
+
+def weak_spot(b, x, name):
+    """A large offset is added and taken off again, so int8 has few levels left in between."""
+    lifted = b.dense(x, WIDTH, weights=np.eye(WIDTH), bias=np.full(WIDTH, 200.0), name=f"{name}/up")
+    moved = b.op("RESHAPE", [lifted, [1, WIDTH]], name=f"{name}/move")
+    return b.op("SUB", [moved, np.full(WIDTH, 200.0)], name=f"{name}/down")
+
+
+def chain():
+    b = Builder()
+    x = weak_spot(b, turn(b, turn(b, b.input("x", (1, WIDTH)), "first")), "weak")
+    return b, b.bytes(turn(b, turn(b, x), "last"))
+
+
+def run(b, content, effort="fast", **options):
+    return calibrate(content, b.samples(192), effort=effort, jobs=1, **options)
+
+
+def raised(result):
+    return {row["name"]: row["precision"] for row in result.summary["exceptions"]}
+
+
+def test_only_the_weak_spot_is_raised():
+    b, content = chain()
+    result = run(b, content, min_sqnr=28)
+    assert raised(result) == dict.fromkeys(["weak/up", "weak/move", "weak/down"], "int16")
+    assert result.goal_met and worst_sqnr(content, result.model, b.samples(200)) >= 28
+    assert "% of the int8 error" in result.summary["exceptions"][0]["reason"]
+    assert sum(op.kind == "QUANTIZE" for op in read_model(result.model).ops()) == 3  # in, up and down
+
+
+def test_a_goal_that_int8_meets_changes_nothing():
+    assert run(*chain(), min_sqnr=3).model == run(*chain()).model
+
+
+def test_float_only_where_int16_is_not_enough():
+    b = Builder()
+    x = b.dense(b.input("x", (1, WIDTH)), WIDTH, weights=np.eye(WIDTH))  # int8 holds these weights exactly
+    content = b.bytes(b.dense(turn(b, x, "inexact"), WIDTH, weights=np.eye(WIDTH)))
+    result = run(b, content, min_sqnr=60)
+    assert [name for name, precision in raised(result).items() if precision == "float32"] == ["inexact"]
+    assert worst_sqnr(content, result.model, b.samples(200)) >= 60
+
+
+def test_out_of_reach_gives_the_best():
+    b, content = chain()
+    result = run(b, content, min_sqnr=90, strict=True)
+    assert not result.goal_met and "float32" not in raised(result).values()
+    assert result.sqnr_db > run(*chain(), activations="int16").sqnr_db - 1
+    assert f"{result.sqnr_db:.1f} dB" in result.summary["goal"]["sentence"]
+
+
+@pytest.mark.parametrize("effort", ["fast", "default"])
+def test_the_saved_recipe_gives_the_same_bytes(tmp_path, effort):
+    (tmp_path / "given.toml").write_text('[[operator]]\nname = "last"\nprecision = "int8"\n')
+    found = run(*chain(), effort, min_sqnr=34, recipe=tmp_path / "given.toml")
+    assert raised(found)["weak/up"] != "int8" and raised(found).get("last", "int8") == "int8"
+    (tmp_path / "saved.toml").write_text(found.recipe)
+    again = run(*chain(), effort, recipe=tmp_path / "saved.toml")
+    assert again.summary["samples"] == found.summary["samples"] and again.model == found.model
+
+
+def test_a_large_model_is_measured_in_groups(monkeypatch):
+    monkeypatch.setattr(trials, "_MEASUREMENTS", 12)
+    monkeypatch.setattr(trials, "_FIRST_GROUPS", 8)
+    b = Builder()
+    x = b.input("x", (1, WIDTH))
+    for index in range(24):
+        x = weak_spot(b, x, "weak") if index == 15 else turn(b, x)
+    content = b.bytes(x)
+    result = run(b, content, min_sqnr=14)
+    assert set(raised(result)) == {"weak/up", "weak/move", "weak/down"}
+
+
+def test_an_embedding_table_stays_int8():
+    b = Builder()
+    rows = b.op("GATHER", [b.rng.normal(size=(500, WIDTH)), b.input("ids", (1,), "int32")], (1, WIDTH), axis=0)
+    result = calibrate(b.bytes(turn(b, rows)), {"ids": np.arange(64, dtype=np.int32)}, min_sqnr=90, jobs=1)
+    assert not result.goal_met
+    assert next(t for t in read_model(result.model).tensors() if t.shape == (500, WIDTH)).dtype == "int8"
+
+
+def test_max_drop():
+    b, content = chain()
+    data, fresh = b.samples(400), b.samples(1000)
+    result = run(b, content, max_drop=8, eval_data=data | {"labels": run_litert(content, data)[0].argmax(1)})
+    assert result.goal_met and "weak/up" in raised(result)
+    assert (run_litert(content, fresh)[0].argmax(1) != run_litert(result.model, fresh)[0].argmax(1)).mean() <= 0.08
+
+
+@pytest.mark.parametrize(("labels", "message"), [({}, "needs labels"), ({"labels": np.arange(40)}, "from 0 to 39")])
+def test_max_drop_needs_fitting_labels(labels, message):
+    b, content = chain()
+    with pytest.raises(InputError, match=message):
+        run(b, content, max_drop=1, eval_data=b.samples(40) | labels)
+
+
+def test_the_margin_follows_the_spread():
+    wanted = [{"y": np.ones(4)}] * 200
+    even = judge_sqnr(wanted, [{"y": np.full(4, 1.01)}] * 200, 39)
+    uneven = judge_sqnr(
+        wanted, [{"y": np.full(4, 1 + 0.01 * 200**0.5)}, *wanted[1:]], 39
+    )  # the same error, in one sample
+    assert even.met and uneven.met
+    assert even.surplus == pytest.approx(1 - 10 * np.log10(1 + 8 / 200)) and uneven.surplus < -3
+    hits = np.arange(1000) % 100
+    assert judge_drop(hits >= 0, hits >= 1, 1.2).met and judge_drop(hits >= 0, hits >= 1, 1.2).surplus < 0
+    assert judge_drop(hits >= 0, hits >= 1, 1.7).surplus > 0

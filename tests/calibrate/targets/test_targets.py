@@ -1,0 +1,112 @@
+"""TFLite Micro and Ethos-U, with the real tools."""
+
+import numpy as np
+import pytest
+
+from calibrate import calibrate, targets
+from calibrate.rules import table_for
+from calibrate.rules.targets import LEFT_ON_CPU
+from calibrate.runtime import RuntimeFailure, open_session, vela
+from calibrate.runtime.workers import Workers
+from qtools.errors import QtoolsError
+from qtools.formats import read_model, write_model
+from qtools.formats.flatbuffer.writer import write_flatbuffer
+from qtools.formats.tflite import SCHEMA
+from tests.calibrate.rules.cases import CASES, SHAPE, case_model, lstm, model_of, reshape
+from tests.calibrate.rules.support import isolated, needs_tflm, needs_vela, quantize, run
+from tests.support import VALID, Builder, sqnr
+
+
+def classifier(b):
+    x = b.conv(b.input("x", (1, 8, 8, 3)), 8, stride=2, activation=3)
+    x = b.op("ADD", [b.conv(b.depthwise(x, activation=1), 8, size=1), x], fused_activation_function=1)
+    window = {"padding": VALID, "stride_h": 4, "stride_w": 4, "filter_height": 4, "filter_width": 4}
+    x = reshape(b, b.op("AVERAGE_POOL_2D", [x], (1, 1, 1, 8), **window), 1, 8)
+    return b.op("SOFTMAX", [b.dense(x, 5)], beta=1.0)
+
+
+def recurrent(b):
+    return b.dense(reshape(b, lstm(b, b.input("x", (1, 6, 4))), 1, -1), 3)
+
+
+def files(make):
+    b = Builder()
+    return write_model(model_of(b, make(b))), b.samples(16)
+
+
+def verify(content, target):
+    return targets.verify_on_target(content, target, Workers(1))
+
+
+@needs_tflm
+@pytest.mark.parametrize("activations", ["int8", "int16"])
+@pytest.mark.parametrize("make", [classifier, recurrent])
+def test_tflite_micro_is_within_a_decibel_of_litert(make, activations):
+    original, data = files(make)
+    result = calibrate(original, data, target="tflm", effort="fast", activations=activations)
+    want = isolated(run, original, data, "xnnpack")[0]
+    micro, litert = (sqnr(want, isolated(run, result.model, data, kernels)[0]) for kernels in ("tflm", "xnnpack"))
+    assert micro > max(litert - 1, 28)
+    assert "Verified on TFLite Micro." in result.summary["notes"] and not result.warnings
+    assert result.summary["inputs"][0]["type"] == activations
+
+
+@needs_tflm
+def test_an_operator_that_tflite_micro_lacks_is_named():
+    with pytest.raises(RuntimeFailure, match=r"TFLite Micro says: .*TOPK_V2"):
+        verify(quantize(*case_model("TOPK_V2"), "tflm").content, "tflm")
+
+
+@needs_tflm
+def test_constants_by_offset_are_refused_for_tflite_micro():
+    model = quantize(*case_model("CONV_2D"), "tflm").model
+    assert not any(offset for _, offset in model.stored_buffers)
+    content = write_flatbuffer(model, SCHEMA, by_offset=True)
+    with pytest.raises(RuntimeFailure, match="by offset"):
+        open_session(read_model(content), "tflm", content)
+
+
+@needs_vela
+def test_vela_takes_a_whole_classifier_even_when_int4_is_asked_for():
+    result = calibrate(*files(classifier), target="ethos-u", effort="fast", weights="int4")
+    assert "every operator is on the NPU" in " ".join(result.summary["notes"])
+    assert "keep int8" in " ".join(result.warnings)
+
+
+@needs_vela
+@pytest.mark.parametrize("activations", ["int8", "int16"])
+def test_vela_compiles_every_row_and_what_it_leaves_stays_integer(activations):
+    b = Builder()
+    x, results = b.input("x", SHAPE), []
+    for kind in sorted(table_for("tflite", "ethos-u").rules.keys() - {"WHILE", "IF", "READ_VARIABLE"}):
+        result = CASES[kind](b, x)
+        results += result if isinstance(result, list) else [result]
+        if results[-1].dtype == "bool":
+            results[-1] = b.op("SELECT_V2", [results[-1], x, np.ones(SHAPE)])
+    for op in b.ops:
+        op.version = 2 if op.kind == "BROADCAST_TO" else 1
+    quantized = quantize(model_of(b, *results), b.samples(2), "ethos-u", activations=activations, io=activations)
+    assert "float32" not in quantized.precisions()
+    left = {op.kind for op in vela.operators_left_on_cpu(quantized.content, vela.U55)}
+    assert LEFT_ON_CPU - {"WHILE", "IF"} <= left
+    assert left - {"CALL_ONCE", "VAR_HANDLE", "QUANTIZE"} <= table_for("tflite", "tflm").rules.keys()
+
+
+@needs_vela
+def test_a_loop_compiles_for_the_u85_with_warnings():
+    notes, warnings = verify(quantize(*case_model("WHILE"), "ethos-u", io="int8").content, "ethos-u")
+    assert vela.U85 in notes[0] and "not the U55" in warnings[0] and "on the CPU: WHILE" in warnings[1]
+
+
+@needs_vela
+def test_a_failed_compile_is_an_error():
+    with pytest.raises(QtoolsError, match="Vela cannot compile"):
+        verify(quantize(*case_model("PRELU"), activations="int16", io="int16").content, "ethos-u")
+
+
+def test_without_the_tools_the_extra_and_the_cpu_operators_are_named(monkeypatch):
+    monkeypatch.setattr(targets, "find_spec", lambda name: None)
+    content = quantize(*case_model("LOG_SOFTMAX"), "ethos-u", io="int8").content
+    assert targets.verification_runtime("tflm") is None and "[tflm]" in verify(content, "tflm")[1][0]
+    notes, (left, extra) = verify(content, "ethos-u")
+    assert not notes and "LOG_SOFTMAX" in left and "[ethos-u]" in extra
