@@ -9,7 +9,8 @@ from calibrate.dialects import Dialect
 from calibrate.methods.weights import IntegerWeights
 from calibrate.plan import Plan, Scheme, make_plan
 from calibrate.rewrite import Rewritten, rewrite
-from calibrate.rules.rule import INT16, Range
+from calibrate.rules.rule import INT16
+from qtools.dtypes import Range
 from qtools.formats import write_model
 from qtools.graph import Model, Op
 

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from calibrate.collect.extremes import collect_extremes
 from calibrate.data import Samples
 from calibrate.options import Options
-from calibrate.rules.rule import Range, Table
+from calibrate.rules.rule import Table
 from calibrate.runtime.runnable import Runnable
 from calibrate.runtime.workers import Shard, Workers
+from qtools.dtypes import Range
 from qtools.graph import Model
 
 _QUICK_LOOK = 32

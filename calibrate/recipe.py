@@ -12,11 +12,10 @@ from typing import Any
 from calibrate.options import CHOICES
 from calibrate.plan.groups import SMALLEST_SCALE
 from calibrate.plan.links import find_links
-from calibrate.plan.precision import HUGE
 from calibrate.plan.records import Plan, op_name, tensor_at
-from calibrate.rules import table_for
-from calibrate.rules.rule import FLOAT, INT8, INT16, Range
-from qtools.dtypes import integer_limits
+from calibrate.rules.rule import FLOAT, HUGE, INT8, INT16
+from calibrate.targets import target_for
+from qtools.dtypes import Range, integer_limits
 from qtools.errors import InputError
 from qtools.files import PathLike
 from qtools.graph import Model, Op
@@ -130,7 +129,7 @@ def _spread_ranges(choices: Choices, model: Model, activations: str) -> None:
         least, most = integer_limits(activations)
         given[name] = ((least - zero_point) * scale, (most - zero_point) * scale)
     neighbours: dict[str, list[str]] = {}
-    for link in find_links(model, table_for(model.format), {}) if given else []:
+    for link in find_links(model, target_for(model.format).table, {}) if given else []:
         if len(link.ports) == len(link.tensors) == 1 and not (source := tensor_at(link.ports[0])).is_constant:
             neighbours.setdefault(source.name, []).append(link.tensors[0].name)
             neighbours.setdefault(link.tensors[0].name, []).append(source.name)

@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 Bytes = NDArray[np.uint8]
+Range = tuple[float, float]
+
+EVERYTHING: Range = (-math.inf, math.inf)
 
 _NATIVE = (
     "bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64",

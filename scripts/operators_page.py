@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from calibrate.options import CHOICES
-from calibrate.rules import table_for
 from calibrate.rules.rule import INT8, INT16, Rule, Scales
-from calibrate.rules.targets import LEFT_ON_CPU
+from calibrate.targets import target_for
+from calibrate.targets.ethos_u import LEFT_ON_CPU
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "operators.md"
 
@@ -45,7 +45,7 @@ ignore the scale or zero point, so they are not listed.
 
 
 def page() -> str:
-    tables = {target: table_for("tflite", target).rules for target in CHOICES["target"]}
+    tables = {target: target_for("tflite", target).table.rules for target in CHOICES["target"]}
     lines = []
     for kind, rule in sorted(tables["litert"].items()):
         cells = [

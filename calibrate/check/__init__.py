@@ -8,16 +8,15 @@ from functools import partial
 import numpy as np
 
 from calibrate.check import kernels, layers, limits
-from calibrate.check.faults import ABORTS, CALIBRATE_AGAIN, NOTE, REJECTED, SILENT, Fault, Faults
+from calibrate.check.faults import CALIBRATE_AGAIN, NOTE, Fault, Faults
 from calibrate.check.recurrent import recurrent_faults
 from calibrate.check.sharing import sharing_faults
 from calibrate.check.site import STORED, Site, float_twin, quoted, scale
 from calibrate.check.tensors import file_faults, tensor_faults
-from calibrate.rules import table_for
-from calibrate.rules.rule import Scales
-from calibrate.runtime import open_session
+from calibrate.rules.rule import ABORTS, REJECTED, SILENT, Scales
+from calibrate.runtime import RuntimeCrash, open_session
 from calibrate.runtime.workers import Workers
-from calibrate.targets import verify_on_target
+from calibrate.targets import TARGETS, Target
 from qtools.errors import InputError, QtoolsError
 from qtools.formats import read_model
 from qtools.graph import Model, Op, Tensor
@@ -77,8 +76,8 @@ def lint(content: bytes, target: str) -> list[Finding]:
     }
     findings = []
     with np.errstate(all="ignore"):
-        for subject, fault in _faults(model, content, target):
-            if effect := fault.litert if target == "litert" else fault.micro:
+        for subject, fault in _faults(model, content, TARGETS[target]):
+            if effect := fault.micro if TARGETS[target].is_micro else fault.litert:
                 kind = subject.label if isinstance(subject, Op) else "tensor" if subject else "model"
                 named = next(iter(subject.outputs), None) if isinstance(subject, Op) else subject
                 subgraph, index = places[subject] if subject else (None, None)
@@ -91,16 +90,17 @@ def load(content: bytes, target: str) -> tuple[list[Finding], list[str]]:
     """What the target's own runtime or compiler makes of the model, and a sentence on each that accepted it."""
     workers = Workers(1)
     try:
-        if target == "litert":
+        if not TARGETS[target].is_micro:
             return [], list(workers.stream(partial(_load_on_litert, content), 1, "Loading"))
-        accepted, warnings = verify_on_target(content, target, workers)
+        verified = TARGETS[target].verify(content, workers)
     except QtoolsError as failure:
         said = str(failure).rstrip(".")
         fix = f"Mend any other finding first. {CALIBRATE_AGAIN}"
-        effect = ABORTS if "crashed" in said else REJECTED
+        effect = ABORTS if isinstance(failure, RuntimeCrash) else REJECTED
         return [Finding("load", effect, "model", None, None, None, f"{said[:1].upper()}{said[1:]}.", fix)], []
-    warnings = [warning.replace("Verified on LiteRT only", "Not loaded on the target") for warning in warnings]
-    return [Finding("target", NOTE, "model", None, None, None, warning, "") for warning in warnings], accepted
+    unloaded = [f"Not loaded on the target. {verified.missing_tool}"] if verified.missing_tool else []
+    notes = [Finding("target", NOTE, "model", None, None, None, said, "") for said in (*verified.warnings, *unloaded)]
+    return notes, list(verified.notes)
 
 
 def _load_on_litert(content: bytes) -> Iterator[str]:
@@ -108,20 +108,20 @@ def _load_on_litert(content: bytes) -> Iterator[str]:
     yield "Loaded on LiteRT."
 
 
-def _faults(model: Model, content: bytes, target: str) -> Iterator[tuple[Op | Tensor | None, Fault]]:
-    table, twin = table_for("tflite", target), float_twin(model)
+def _faults(model: Model, content: bytes, target: Target) -> Iterator[tuple[Op | Tensor | None, Fault]]:
+    twin = float_twin(model)
     producers = {tensor: op for graph in model.graphs for tensor, op in graph.producers().items()}
     yield from ((None, fault) for fault in file_faults(model, content))
     for tensor in model.tensors():
         yield from ((tensor, fault) for fault in tensor_faults(tensor, producers.get(tensor)))
     for op, float_op in zip(model.ops(), twin.ops(), strict=True):
         try:
-            yield from ((op, fault) for fault in _operator_faults(Site(op, float_op, table, target, producers)))
+            yield from ((op, fault) for fault in _operator_faults(Site(op, float_op, target, producers)))
         except _MALFORMED:
             problem = "Its operands do not have the number, types or shapes that this operator takes."
             yield op, Fault("malformed", problem, CALIBRATE_AGAIN, REJECTED, SILENT)
     with suppress(*_MALFORMED):  # reported just above, or by the runtime
-        yield from sharing_faults(model, twin, table, target)
+        yield from sharing_faults(model, twin, target)
 
 
 def _operator_faults(site: Site) -> Faults:

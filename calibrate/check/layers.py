@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from calibrate.check.faults import ABORTS, NOTE, REJECTED, SILENT, Fault, Faults
+from calibrate.check.faults import NOTE, Fault, Faults
 from calibrate.check.site import Site, quoted, scale, scales, zero_point, zero_points
 from calibrate.rules.layer import Layer
-from calibrate.rules.rule import INT8, INT16, Rule
+from calibrate.rules.rule import ABORTS, INT8, INT16, REJECTED, SILENT, Rule
 from calibrate.rules.tflite import recurrent
 from qtools.dtypes import Array, integer_limits
 from qtools.graph import Op, Tensor
@@ -148,6 +148,6 @@ def _sum_faults(site: Site, layer: Layer, multipliers: Array) -> Faults:
     elif (rescaled := np.abs(stored) * multipliers).max() >= 2**31:
         problem = f"The bias of channel {rescaled.argmax()} is {rescaled.max():.3g} output steps, beyond int32."
         yield Fault("accumulator", problem, _COARSER_OUTPUT, SILENT, SILENT)
-    elif site.target == "ethos-u" and np.abs(stored).max() >= 2**40:
+    elif site.target.has_npu and np.abs(stored).max() >= 2**40:
         problem = "Its bias passes 40 bits, so Vela leaves it on the CPU for an Ethos-U55."
         yield Fault("accumulator", problem, _COARSER_WEIGHTS, None, NOTE)

@@ -1,36 +1,16 @@
 """What kernels need of an operator's scales. These are the real limits; the operator table stays well inside them."""
 
 import math
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
 
 import numpy as np
 
-from calibrate.check.faults import ABORTS, NOTE, REJECTED, SILENT, Fault, Faults
+from calibrate.check.faults import NOTE, Fault, Faults, on_target
 from calibrate.check.site import Site, encoding_text, quoted, scale, zero_point
-from calibrate.rules.rule import INT8, INT16
+from calibrate.rules.rule import ABORTS, INT8, INT16, REJECTED, SILENT
 from qtools.dtypes import integer_limits
 from qtools.fixedpoint import checked_log2
 from qtools.graph import Tensor
 
-
-class _Ratio(NamedTuple):
-    formula: str
-    numerator: Callable[[list[float]], float]  # from the input scales; it is divided by the output's
-    below: Mapping[str, float]
-    litert: str
-    micro: str
-
-
-_SUMS = {INT8: 2**19, "uint8": 2**19, INT16: 2**14}
-_RATIOS = {
-    "ADD": _Ratio("max(s_in) / s_out", max, _SUMS, ABORTS, ABORTS),
-    "SUB": _Ratio("max(s_in) / s_out", max, _SUMS, SILENT, ABORTS),
-    "MUL": _Ratio("s1 * s2 / s_out", math.prod, {INT8: 2**15, "uint8": 2**15, INT16: 2}, SILENT, SILENT),
-    "SQUARED_DIFFERENCE": _Ratio("max(s_in)^2 / s_out", lambda s: max(s) ** 2, {INT8: 4096}, ABORTS, SILENT),
-    "HARD_SWISH": _Ratio("s_in / s_out", max, {INT8: 128, "uint8": 128}, REJECTED, REJECTED),
-}
-_COARSEST_INT16_INPUT = {"LOGISTIC": 16 / 3, "TANH": 16 / 3, "SOFTMAX": 6.0}
 _WIDE_PROBABILITY = (2**-16, -32768)  # SOFTMAX from int8 to int16
 _FLAT_ROW = {INT8: 512, INT16: 4096}  # by the output's type: so many equal logits overflow the int8 kernel's sum
 _CHECK_RANGES = "Give the output a coarser scale, or the inputs finer ones: a range is probably wrong."
@@ -61,13 +41,13 @@ def fixed_output_faults(site: Site) -> Faults:
 
 
 def ratio_faults(site: Site) -> Faults:
-    op, precision, ratio = site.op, site.precision, _RATIOS.get(site.op.kind)
+    op, precision, ratio = site.op, site.precision, site.rule and site.rule.ratio
     if not (ratio and precision and precision in ratio.below):
         return
     inputs, step = [scale(tensor) for tensor in op.operands], scale(op.outputs[0])
     if (value := ratio.numerator(inputs) / step) >= ratio.below[precision]:
         problem = f"{ratio.formula} is {value:.4g}, and its kernel needs it below {ratio.below[precision]}."
-        yield Fault("scale-ratio", problem, _CHECK_RANGES, ratio.litert, ratio.micro)
+        yield on_target("scale-ratio", problem, _CHECK_RANGES, ratio.effect)
     elif op.kind == "ADD" and precision == INT8:
         if (steps := np.abs(sum(np.array(_reach(tensor)) for tensor in op.operands)).max() / step) > 32767:
             problem = f"Its sum can reach {steps:.3g} output steps, and LiteRT's x86 kernel wraps at 32,767."
@@ -84,21 +64,15 @@ def input_faults(site: Site) -> Faults:
     if not (rule and site.data):
         return
     coarsest = max(map(scale, site.data))
-    if precision == INT16 and coarsest >= _COARSEST_INT16_INPUT.get(op.kind, math.inf):
-        problem = (
-            f"Its input scale is {coarsest:.3g}, and its kernel needs it below {_COARSEST_INT16_INPUT[op.kind]:.3g}."
-        )
+    if precision == INT16 and coarsest >= rule.coarsest_int16_input:
+        problem = f"Its input scale is {coarsest:.3g}, and its kernel needs it below {rule.coarsest_int16_input:.3g}."
         yield Fault("input-scale", problem, "Clip the input's range; the result saturates anyway.", SILENT, SILENT)
     if precision == INT8 and op.kind in ("SOFTMAX", "LOG_SOFTMAX"):
         if coarsest * rule.input_gain(op) <= 2**-26:
             problem = "beta times its input scale is at most 2^-26, on which the reference and Micro kernels abort."
             yield Fault("input-scale", problem, "Give the input a coarser scale.", NOTE, ABORTS)
         classes = (op.input(0).shape or (1,))[-1]
-        if (
-            op.kind == "SOFTMAX"
-            and classes >= _FLAT_ROW.get(op.outputs[0].dtype, math.inf)
-            and site.target != "ethos-u"
-        ):
+        if op.kind == "SOFTMAX" and classes >= _FLAT_ROW.get(op.outputs[0].dtype, math.inf) and not site.target.has_npu:
             problem = f"With {classes} classes, nearly equal logits abort the reference and Micro kernels."
             fix = "Quantize with `qtools calibrate --target tflm`, or leave the softmax out of the model."
             yield Fault("flat-softmax", problem, fix, NOTE, ABORTS)

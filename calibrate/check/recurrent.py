@@ -2,9 +2,9 @@
 
 import math
 
-from calibrate.check.faults import REJECTED, SILENT, Fault, Faults
+from calibrate.check.faults import Fault, Faults
 from calibrate.check.site import Site, encoding_text, quoted, scale, zero_point
-from calibrate.rules.rule import INT8, INT16
+from calibrate.rules.rule import INT8, INT16, REJECTED, SILENT
 from calibrate.rules.tflite import recurrent
 from qtools.fixedpoint import checked_log2
 from qtools.graph import Tensor
@@ -38,7 +38,7 @@ def _lstm_faults(site: Site) -> Faults:
         fix = "Give it a power of two from 2^-15 to 2^-9."
         yield Fault("cell-scale", problem, fix, SILENT, None if is_power else SILENT)
     if len(op.intermediates) != 5:
-        problem, vela = f"It has {len(op.intermediates)} intermediates.", REJECTED if site.target == "ethos-u" else None
+        problem, vela = f"It has {len(op.intermediates)} intermediates.", REJECTED if site.target.has_npu else None
         yield Fault("intermediates", problem, "Give it five; the last encodes the hidden value.", REJECTED, vela)
     elif not op.optional_input(recurrent.PROJECTION) and _differ(op.intermediates[4], result):
         problem = f"Its last intermediate is not encoded as its output {encoding_text(result)} is."

@@ -3,28 +3,20 @@
 import math
 from collections.abc import Iterator
 
-from calibrate.check.faults import REJECTED, SILENT, Fault
+from calibrate.check.faults import Fault, on_target
 from calibrate.check.site import encoding_text, scale, zero_point
 from calibrate.plan.links import find_links
 from calibrate.plan.records import tensor_at
-from calibrate.rules.rule import INT8, INT16, Table
+from calibrate.rules.rule import REJECTED, SILENT
+from calibrate.targets import Target
 from qtools.dtypes import integer_limits
 from qtools.graph import Model, Op, Tensor
 
-# Where a mismatch is refused. Everywhere else it is silent.
-_LITERT_CHECKS = (
-    "PACK", "UNPACK", "EXPAND_DIMS", "MIRROR_PAD", "SPACE_TO_BATCH_ND", "BATCH_TO_SPACE_ND", "FILL", "REDUCE_MAX",
-    "REDUCE_MIN",
-)  # fmt: skip
-_LITERT_CHECKS_INT8 = (
-    "CONCATENATION", "MAX_POOL_2D", "PAD", "PADV2", "SLICE", "STRIDED_SLICE", "SPLIT", "TRANSPOSE", "RESIZE_BILINEAR",
-    "SPACE_TO_DEPTH", "DEPTH_TO_SPACE", "READ_VARIABLE", "ASSIGN_VARIABLE",
-)  # fmt: skip
-_MICRO_CHECKS = ("CONCATENATION", "REDUCE_MAX", "REDUCE_MIN", "MAX_POOL_2D", "AVERAGE_POOL_2D")
-_VELA_CHECKS = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
+_POOL_TOLERANCE = 1e-6
 
 
-def sharing_faults(model: Model, twin: Model, table: Table, target: str) -> Iterator[tuple[Op, Fault]]:
+def sharing_faults(model: Model, twin: Model, target: Target) -> Iterator[tuple[Op, Fault]]:
+    table = target.table
     tensors = dict(zip(twin.tensors(), model.tensors(), strict=True))
     ops = dict(zip(twin.ops(), model.ops(), strict=True))
     for link in find_links(twin, table, {}):
@@ -37,16 +29,12 @@ def sharing_faults(model: Model, twin: Model, table: Table, target: str) -> Iter
         first = members[0]
         other = max(others, key=lambda tensor: _steps_off(first, tensor))
         unchecked = SILENT if _steps_off(first, other) > 0.5 else None
-        on_litert = op.kind in _LITERT_CHECKS or (first.dtype == INT8 and op.kind in _LITERT_CHECKS_INT8)
-        on_micro = op.kind in _MICRO_CHECKS or (target == "ethos-u" and op.kind in _VELA_CHECKS)
-        if (op.kind, first.dtype) == ("CONCATENATION", INT16):
-            on_micro = False
-        elif op.kind.endswith("POOL_2D") and zero_point(first) == zero_point(other):
-            on_micro = abs(scale(first) - scale(other)) > 1e-6
+        is_checked = first.dtype in table.rules[op.kind].checks_sharing
+        if target.is_micro and op.kind.endswith("POOL_2D") and zero_point(first) == zero_point(other):
+            is_checked = abs(scale(first) - scale(other)) > _POOL_TOLERANCE
         problem = f"It copies stored integers between {encoding_text(other)} and {encoding_text(first)}."
         fix = "Give both the same scale and zero point, or put a QUANTIZE between them."
-        litert, micro = (REJECTED if checks else unchecked for checks in (on_litert, on_micro))
-        yield op, Fault("shared-encoding", problem, fix, litert, micro)
+        yield op, on_target("shared-encoding", problem, fix, REJECTED if is_checked else unchecked)
 
 
 def _steps_off(first: Tensor, second: Tensor) -> float:

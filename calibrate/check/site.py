@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from calibrate.rules.rule import FLOAT, Rule, Table
+from calibrate.targets import Target
 from qtools.dtypes import Array
 from qtools.graph import Model, Op, Tensor
 from qtools.text import shorten
@@ -18,9 +19,12 @@ class Site:
 
     op: Op
     twin: Op
-    table: Table
-    target: str
+    target: Target
     producers: dict[Tensor, Op]
+
+    @property
+    def table(self) -> Table:
+        return self.target.table
 
     @property
     def rule(self) -> Rule | None:

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from calibrate.check.faults import CALIBRATE_AGAIN, NOTE, REJECTED, SILENT, Fault, Faults
+from calibrate.check.faults import CALIBRATE_AGAIN, NOTE, Fault, Faults
 from calibrate.check.site import quoted, zero_points
+from calibrate.rules.rule import REJECTED, SILENT
 from qtools.dtypes import BITS, integer_limits
 from qtools.formats.flatbuffer.encoder import ALIGNMENT
 from qtools.graph import Model, Op, Tensor

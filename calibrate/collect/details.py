@@ -7,14 +7,13 @@ from functools import partial
 import numpy as np
 
 from calibrate.collect.probe import Probe, expose
-from calibrate.collect.statistics import BINS, Histogram, Statistics
+from calibrate.collect.statistics import BINS, Statistics
 from calibrate.context import Job
 from calibrate.data import Samples
-from calibrate.methods.ranges import grid_step
-from calibrate.plan.precision import HUGE
-from calibrate.rules.rule import FLOAT, Range
+from calibrate.methods.ranges import Histogram, grid_step
+from calibrate.rules.rule import FLOAT, HUGE
 from calibrate.runtime.workers import Shard
-from qtools.dtypes import Array
+from qtools.dtypes import Array, Range
 from qtools.graph import Model
 
 _ROW_SAMPLES, _GRID_SAMPLES = 48, 4

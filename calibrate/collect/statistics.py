@@ -6,25 +6,11 @@ from functools import cached_property
 
 import numpy as np
 
-from calibrate.rules.rule import EVERYTHING, Range
-from qtools.dtypes import Array
+from calibrate.methods.ranges import Histogram
+from qtools.dtypes import EVERYTHING, Array, Range
 
 BINS = 2048
 TAIL = 10
-
-
-@dataclass(frozen=True)
-class Histogram:
-    """Equal bins from `low` to `high`. Exact zeros, which every encoding holds, are counted apart."""
-
-    low: float
-    high: float
-    counts: Array
-    zeros: int = 0
-
-    @property
-    def edges(self) -> Array:
-        return np.linspace(self.low, self.high, len(self.counts) + 1)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from calibrate.dialects import tflite
 from calibrate.dialects.tflite import repair, reshape_interface
 from calibrate.dialects.unsigned import to_unsigned
 from calibrate.options import Options
+from calibrate.rules.tflite import FUSING
 from calibrate.runtime.circle.norms import decompose_norms
 from calibrate.runtime.signs import flip
 from qtools.errors import InputError
@@ -16,7 +17,7 @@ from qtools.graph.splice import reader_counts, replace_ops
 
 __all__ = ["check_options", "export", "repair", "reshape_interface", "to_float"]
 
-_TAKE_AN_ACTIVATION = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "ADD", "SUB", "MUL")
+_TAKE_AN_ACTIVATION = FUSING - {"TRANSPOSE_CONV"}
 _COMMUTE_WITH_A_CLAMP = ("TRANSPOSE", "RESHAPE", "MAX_POOL_2D")
 
 

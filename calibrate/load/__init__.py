@@ -16,9 +16,9 @@ from calibrate.dialects import Dialect, dialect_of
 from calibrate.load.holdout import split_samples
 from calibrate.options import Options
 from calibrate.recipe import Recipe, read_recipe
-from calibrate.rules import table_for
 from calibrate.runtime.reference import Reference
 from calibrate.runtime.workers import Workers, available_cores
+from calibrate.targets import target_for
 from qtools.errors import InputError
 from qtools.files import check_writable
 from qtools.formats import ModelSource, read_model
@@ -95,7 +95,7 @@ def take_in(source: ModelSource, data: DataSource | None, options: Options) -> I
         check_labels(options, evaluation)
     workers = Workers(options.jobs or available_cores(), options.executor, options.progress).for_model(original)
     warnings = list(dict.fromkeys([*samples.warnings, *(evaluation.warnings if evaluation else [])]))
-    job = Job(options, table_for(original.format, options.target), samples, workers, feedback, notes, warnings)
+    job = Job(options, target_for(original.format, options.target).table, samples, workers, feedback, notes, warnings)
     job.fitted, held_out = range(len(samples)), []
     if len(samples) and (options.steps or options.has_goal or options.recipe):
         held_out = split_samples(job, job.runnable(original).is_stream)

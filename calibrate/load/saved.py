@@ -12,9 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from calibrate.collect.statistics import BINS, Histogram, Statistics
+from calibrate.collect.statistics import BINS, Statistics
 from calibrate.context import Job
 from calibrate.dialects import dialect_of
+from calibrate.methods.ranges import Histogram
 from calibrate.options import Options
 from qtools.errors import InputError
 from qtools.files import PathLike

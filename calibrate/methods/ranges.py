@@ -1,16 +1,29 @@
 """The named range methods, each a pure function of one tensor's statistics."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
-from calibrate.collect.statistics import Histogram
-from qtools.dtypes import Array
-
-Range = tuple[float, float]
+from qtools.dtypes import Array, Range
 
 VALUE_PERCENTILES, SAMPLE_PERCENTILES = (0.001, 99.999), (1.0, 99.0)
 _BATCH, _BATCH_WEIGHT = 16, 0.1
 _CLIPPING_WEIGHT = 2  # clipping errors all point one way, so they do not average out as rounding errors do
 _KL_CANDIDATES = 48
+
+
+@dataclass(frozen=True)
+class Histogram:
+    """Equal bins from `low` to `high`. Exact zeros, which every encoding holds, are counted apart."""
+
+    low: float
+    high: float
+    counts: Array
+    zeros: int = 0
+
+    @property
+    def edges(self) -> Array:
+        return np.linspace(self.low, self.high, len(self.counts) + 1)
 
 
 def percentile(histogram: Histogram, percentiles: Range = VALUE_PERCENTILES) -> Range:

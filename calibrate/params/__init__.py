@@ -6,7 +6,7 @@ from calibrate.check import lint, load
 from calibrate.params.file import Parameters, fingerprint, parameters_text, quantized_tensors, read_parameters
 from calibrate.params.original import quantize_original
 from calibrate.params.recode import recode, same_encoding
-from calibrate.rules import table_for
+from calibrate.targets import target_for
 from qtools.errors import InputError
 from qtools.formats import read_model, write_model
 from qtools.graph import Model, Quantization, Tensor
@@ -23,7 +23,7 @@ class Imported:
 
 def import_parameters(content: bytes, parameters: Parameters, target: str = "litert") -> Imported:
     """Into the quantized model or its float original. A fault that the model did not have before is refused."""
-    model, table = read_model(content), table_for("tflite", target)
+    model, table = read_model(content), target_for("tflite", target).table
     if model.format != "tflite":
         raise InputError(f"Parameters can be imported into .tflite models only, and this is a .{model.format} model.")
     known = []

@@ -11,12 +11,13 @@ from calibrate.params.recode import clipped_count, recode
 from calibrate.plan import Scheme, make_plan
 from calibrate.plan.records import op_name
 from calibrate.rewrite import rewrite
-from calibrate.rules.rule import FLOAT, INT8, INT16, Range, Table
+from calibrate.rules.rule import FLOAT, INT8, INT16, Table
 from calibrate.rules.tflite import recurrent
-from qtools.dtypes import Array, integer_limits
+from qtools.dtypes import Array, Range
 from qtools.errors import InputError
 from qtools.graph import Model, Op, Tensor
 from qtools.graph.edit import drop_dead_ops, name_uniquely
+from qtools.graph.encoding import encoded_range
 
 _INTO_QUANTIZED = "import into the quantized model that it was exported from"
 _TOLERANCE, _NEXT_TO_NOTHING = 1.01, 1e-3
@@ -86,9 +87,8 @@ def _forms(tensor: Tensor, entries: dict[str, Entry]) -> list[Entry]:
 
 
 def _range(entry: Entry) -> Range:
-    scale, zero_point = float(entry.quantization.scale[0]), int(entry.quantization.zero_point[:1].sum())
-    least, most = integer_limits(entry.dtype)
-    return (max(least, -most if entry.dtype == INT16 else least) - zero_point) * scale, (most - zero_point) * scale
+    low, high = encoded_range(entry.quantization, entry.dtype)
+    return (max(low, -high) if entry.dtype == INT16 and not entry.quantization.zero_point.any() else low), high
 
 
 def _scheme(model: Model, entries: dict[str, Entry]) -> Scheme:

@@ -11,6 +11,7 @@ from qtools import affine, dtypes
 from qtools.dtypes import Array
 from qtools.errors import InputError
 from qtools.graph import Model, Quantization, Tensor
+from qtools.graph.encoding import dequantized, spread
 
 
 def same_encoding(first: Quantization, second: Quantization) -> bool:
@@ -36,12 +37,12 @@ def recode(
             bias.quantization = Quantization.of(assumed)
     warnings = []
     for tensor, old in before.items():
-        if tensor.is_constant and tensor.size and tensor.quantization is not old.quantization:
+        if tensor.is_constant and tensor.size and old.quantization and tensor.quantization is not old.quantization:
             if tensor.sparsity is not None:
                 raise InputError(
                     f"{tensor.name!r} is stored sparse, so its encoding cannot be edited. Leave it as it is."
                 )
-            values = exact[tensor] if tensor in exact else _real_values(old)
+            values = exact[tensor] if tensor in exact else dequantized(old.values, old.quantization, "float64")
             if clipped := _encode(tensor, values):
                 warnings.append(f"The new range of {tensor.name!r} clips {clipped} of its {tensor.size} values.")
     return warnings
@@ -80,18 +81,9 @@ def _check_fit(tensor: Tensor, encoding: Quantization) -> None:
 
 
 def _spread(tensor: Tensor) -> tuple[Array, Array]:
-    """The scales and zero points, shaped to broadcast over the values."""
-    encoding = tensor.quantization
-    assert encoding
-    axis = min(encoding.axis, len(tensor.shape) - 1)  # old converters give a depthwise bias the axis 3
-    shape = [-1 if index == axis else 1 for index in range(len(tensor.shape))]
-    zero_points = np.resize(encoding.zero_point, encoding.scale.shape)
-    return encoding.scale.astype(np.float64).reshape(shape), zero_points.reshape(shape)
-
-
-def _real_values(tensor: Tensor) -> Array:
-    scale, zero_point = _spread(tensor)
-    return np.asarray((tensor.values - zero_point) * scale)
+    assert tensor.quantization
+    scale, zero_point = spread(tensor.quantization, tensor.shape)
+    return scale.astype(np.float64), zero_point.astype(np.int64)
 
 
 def _encode(tensor: Tensor, values: Array) -> int:

@@ -7,7 +7,8 @@ from calibrate.plan.groups import PINNED
 from calibrate.plan.links import find_links
 from calibrate.plan.precision import choose_precisions
 from calibrate.plan.records import FLOATING, Encoding, Plan, Scheme, tensor_at
-from calibrate.rules.rule import Range, Table
+from calibrate.rules.rule import Table
+from qtools.dtypes import Range
 from qtools.graph import Model, Op
 
 __all__ = ["FLOATING", "Encoding", "Plan", "Scheme", "make_plan"]

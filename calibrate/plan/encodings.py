@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from calibrate.plan.groups import PINNED, SMALLEST_SCALE, Group, encode_groups
 from calibrate.plan.limits import enforce_limits, place_guards
 from calibrate.plan.links import Link
-from calibrate.plan.precision import HUGE, value_range
+from calibrate.plan.precision import value_range
 from calibrate.plan.records import Encoding, Plan, Port, tensor_at
-from calibrate.rules.rule import FLOAT, INT8, Range, Scales
-from qtools.dtypes import integer_limits
+from calibrate.rules.rule import FLOAT, HUGE, INT8, Scales
+from qtools.dtypes import Range, integer_limits
 from qtools.errors import InputError
 from qtools.graph import Op, Tensor
 

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from calibrate.rules.rule import FLOAT, Range, Scales, Table
+from calibrate.rules.rule import FLOAT, Scales, Table
+from qtools.dtypes import Range
 from qtools.graph import Model, Op, Tensor
 
 _RATIO = 32  # from here the narrowest part would keep 8 levels or fewer

@@ -6,15 +6,14 @@ import numpy as np
 
 from calibrate.methods.weights import smallest_output_scale, smallest_weight_scales
 from calibrate.plan.groups import Group
-from calibrate.plan.precision import HUGE, value_range
+from calibrate.plan.precision import value_range
 from calibrate.plan.records import Plan, Port, tensor_at
-from calibrate.rules.rule import INT16, Range
-from qtools.dtypes import integer_limits
-from qtools.graph import Activation, Op, Tensor
+from calibrate.rules.rule import HUGE, INT16
+from qtools.dtypes import Range, integer_limits
+from qtools.graph import Op, Tensor
 
 _ROUNDS = 8  # limits that still push each other up after these form a loop that cannot be met
 _LARGEST_REQUANTIZATION = 2**14  # of s_in / s_out; beyond it QUANTIZE's int32 wraps
-_FUSED_BOUNDS: dict[int, float] = {Activation.RELU6: 6, Activation.RELU_N1_TO_1: 1}
 
 Floors = Iterator[tuple[Group, float, str]]  # a group, its smallest scale, and the limit in words
 
@@ -83,7 +82,7 @@ def _floors(
         yield from ((group, finest, f"the input scale is at least {finest:.3g}") for group in inputs)
     if rule.floor and inputs and output:
         yield output, rule.floor.smallest([group.scale for group in inputs], precision), rule.floor.sentence
-    bound = rule.useful_input[1] if rule.clamps else _FUSED_BOUNDS.get(op.activation, HUGE)
+    bound = rule.output_limits(op)[1]
     if output and bound < HUGE:
         yield output, bound / 2**30, "the clamp's bound, in steps, fits an int32"
     if layer and inputs and output:

@@ -8,11 +8,11 @@ from calibrate.plan.islands import movers_among_floats
 from calibrate.plan.joined import joined_outputs
 from calibrate.plan.links import Link
 from calibrate.plan.records import Plan, Scheme, op_name
-from calibrate.rules.rule import FLOAT, INT8, INT16, Range, Scales, Table
+from calibrate.rules.rule import FLOAT, HUGE, INT8, INT16, Scales, Table
 from calibrate.rules.tflite import recurrent
+from qtools.dtypes import Range
 from qtools.graph import Model, Op, Tensor
 
-HUGE = 1e30  # no encoding spans this and also resolves ordinary values
 _WIDTH = {INT8: 0, INT16: 1, FLOAT: 2}
 
 

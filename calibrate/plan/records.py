@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from calibrate.rules.rule import FLOAT, INT8, Range, Table
+from calibrate.rules.rule import FLOAT, INT8, Table
+from qtools.dtypes import Range
 from qtools.graph import Graph, Model, Op, Quantization, Tensor
 
 Port = tuple[Op | Graph, int]  # a place where a tensor is read: an operator's input or a graph's output

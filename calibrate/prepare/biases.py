@@ -4,12 +4,10 @@ import numpy as np
 
 from calibrate.context import Job
 from calibrate.rules.rule import FLOAT
+from calibrate.rules.tflite import RESHAPES, layer_of
 from qtools.graph import Graph, Model, Op, Tensor
 from qtools.graph.splice import Ops, bypass, reader_counts, replace_ops
 from qtools.text import counted
-
-_BIAS_AT = {"CONV_2D": 2, "DEPTHWISE_CONV_2D": 2, "FULLY_CONNECTED": 2}
-_RESHAPES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
 
 
 def complete_layers(model: Model, job: Job) -> None:
@@ -51,15 +49,16 @@ def _fold_biases(graph: Graph) -> int:
         if not width or addend.size != width[0] or not np.isfinite(addend.values).all():
             continue
         tensor = data
-        while (layer := producers.get(tensor)) and readers[tensor] == 1 and tensor.shape[-1:] == width:
-            if layer.kind in _RESHAPES:
-                tensor = layer.input(0)
+        while (maker := producers.get(tensor)) and readers[tensor] == 1 and tensor.shape[-1:] == width:
+            if maker.kind in RESHAPES:
+                tensor = maker.input(0)
                 continue
-            bias = layer.optional_input(_BIAS_AT.get(layer.kind))
-            if layer.kind in _BIAS_AT and not layer.activation and (not bias or bias.is_constant):
+            layer = layer_of(maker)
+            bias = maker.optional_input(layer.bias if layer else None)
+            if layer and not layer.is_transposed and not maker.activation and (not bias or bias.is_constant):
                 total = addend.values.ravel() + (bias.values.ravel() if bias else 0)
-                layer.inputs = [*layer.inputs[:2], Tensor.constant(addend.name, total)]
-                layer.options["fused_activation_function"] = op.activation
+                maker.inputs = [*maker.inputs[: layer.bias], Tensor.constant(addend.name, total)]
+                maker.options["fused_activation_function"] = op.activation
                 folded[op] = data
             break
     if folded:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from calibrate.rules.tflite import RESHAPES
 from qtools import dtypes
 from qtools.dtypes import Array
 from qtools.errors import InputError
@@ -71,7 +72,7 @@ def _evaluate(op: Op) -> Array | None:
     first, *others = (tensor.values for tensor in op.operands)
     try:
         with np.errstate(all="ignore"):
-            if op.kind in ("DEQUANTIZE", "DENSIFY", "CAST", "RESHAPE", "SQUEEZE", "EXPAND_DIMS"):
+            if op.kind in ("DEQUANTIZE", "DENSIFY", "CAST", *RESHAPES):
                 values = first.astype(result.dtype, copy=False).reshape(result.shape)
             elif op.kind == "TRANSPOSE":
                 values = first.transpose(others[0])

@@ -2,18 +2,17 @@
 
 import numpy as np
 
-from calibrate.rules.rule import FLOAT, Range
-from calibrate.rules.tflite import RULES
+from calibrate.rules.rule import FLOAT
+from calibrate.rules.tflite import FUSING, RULES, layer_of
 from qtools import dtypes
-from qtools.dtypes import Array
+from qtools.dtypes import Array, Range
 from qtools.errors import InputError
 from qtools.graph import Activation, Graph, Model, Op, Quantization, Tensor
+from qtools.graph.encoding import dequantized, range_of, spread
 from qtools.graph.splice import bypass, reader_counts
 from qtools.text import counted
 
 _WIDE = ("int32", "int64")
-_LAYERS = {"CONV_2D": (0, 2), "DEPTHWISE_CONV_2D": (0, 2), "FULLY_CONNECTED": (0, 2), "TRANSPOSE_CONV": (2, 3)}
-_FUSES = (*_LAYERS, "ADD", "SUB", "MUL")
 _QUANTIZED_OPTIONS = ("asymmetric_quantize_inputs", "quantized_bias_type", "weights_format", "quant_spec")
 
 
@@ -32,7 +31,7 @@ def dequantize_model(model: Model) -> list[str]:
     if stored:
         inputs = [t for entry in model.entry_points() for t in entry.inputs.values() if _is_narrow(t)]
         units = "".join(
-            f" Samples for {t.name!r} are read in real units, from {_span(t)[0]:.3g} to {_span(t)[1]:.3g}."
+            f" Samples for {t.name!r} are read in real units, from {range_of(t)[0]:.3g} to {range_of(t)[1]:.3g}."
             for t in inputs[:1]
         )
         notes.append(
@@ -77,17 +76,17 @@ def _dequantize(graph: Graph) -> None:
     for op in touched:
         real |= _real_constants(op)
         if op.kind not in ("QUANTIZE", "DEQUANTIZE", "FAKE_QUANT"):
-            if op.kind in _FUSES and not op.activation and _is_narrow(op.outputs[0]):
-                op.options["fused_activation_function"] = _implied_activation(_span(op.outputs[0]))
+            if op.kind in FUSING and not op.activation and _is_narrow(op.outputs[0]):
+                op.options["fused_activation_function"] = _implied_activation(range_of(op.outputs[0]))
             continue
         source, result = op.input(0), op.outputs[0]
         identities[op] = source
         if op.kind == "DEQUANTIZE" or _is_narrow(source):
             continue
-        span = _span(result) if op.kind == "QUANTIZE" else (op.options.get("min", 0), op.options.get("max", 0))
+        span = range_of(result) if op.kind == "QUANTIZE" else (op.options.get("min", 0), op.options.get("max", 0))
         if source.is_constant and source.dtype == FLOAT:  # training saw the rounded weights
             identities[op] = Tensor.constant(source.name, _rounded(op, source.values))
-        elif (maker := producers.get(source)) and maker.kind in _FUSES and (clamp := _implied_activation(span)):
+        elif (maker := producers.get(source)) and maker.kind in FUSING and (clamp := _implied_activation(span)):
             if readers[source] == 1 and not maker.activation:
                 maker.options["fused_activation_function"] = clamp
             elif maker.activation != clamp:
@@ -109,15 +108,16 @@ def _dequantize(graph: Graph) -> None:
 
 def _real_constants(op: Op) -> dict[Tensor, Array]:
     """Wide integers are real values only as biases: old converters left scales on shapes and indices too."""
-    has_biases = op.kind in _LAYERS or op.kind.endswith(("LSTM", "SVDF", "RNN", "DEQUANTIZE"))
+    layer = layer_of(op)
+    has_biases = bool(layer) or op.kind.endswith(("LSTM", "SVDF", "RNN", "DEQUANTIZE"))
     real = {}
     for index, tensor in enumerate(op.inputs):
         if not (tensor and tensor.is_constant):
             continue
         values, encoding = tensor.values, tensor.quantization if tensor.is_quantized else None
-        if op.kind in _LAYERS and tensor.dtype in _WIDE:
-            data, weights = op.input(_LAYERS[op.kind][0]).quantization, op.input(1).quantization
-            is_bias = index == _LAYERS[op.kind][1]
+        if layer and tensor.dtype in _WIDE:
+            data, weights = op.input(layer.data).quantization, op.input(layer.weights).quantization
+            is_bias = index == layer.bias
             # The kernels assume this scale, whatever the file says.
             encoding = Quantization.of(data.scale * weights.scale) if is_bias and data and weights else None
         if not encoding or (tensor.dtype in _WIDE and not has_biases):
@@ -125,37 +125,20 @@ def _real_constants(op: Op) -> dict[Tensor, Array]:
         is_hybrid = op.kind != "DEQUANTIZE" and has_biases and op.outputs[0].dtype == FLOAT
         if is_hybrid and tensor.dtype == "uint8" and not encoding.zero_point.any():
             values = values.view(np.int8)  # the first hybrid models stored int8 under this type
-        scale, zero_point = _aligned(encoding, values.shape)
-        real[tensor] = (values.astype(np.float32) - zero_point) * scale
+        real[tensor] = dequantized(values, encoding)
     return real
-
-
-def _aligned(encoding: Quantization, shape: tuple[int, ...]) -> tuple[Array, Array]:
-    count, axis = encoding.scale.size, encoding.axis
-    if count > 1 and shape[axis : axis + 1] != (count,):  # old files give a depthwise bias its weights' axis
-        axis = shape.index(count)
-    along = [-1, *[1] * (len(shape) - 1 - axis)] if count > 1 else []
-    zero_point = np.resize(encoding.zero_point, count).astype(np.float32)
-    return encoding.scale.reshape(along), zero_point.reshape(along)
 
 
 def _rounded(op: Op, values: Array) -> Array:
     result = op.outputs[0]
     if op.kind == "QUANTIZE" and result.quantization:
-        (least, most), (scale, zero) = dtypes.integer_limits(result.dtype), _aligned(result.quantization, values.shape)
+        (least, most), (scale, zero) = dtypes.integer_limits(result.dtype), spread(result.quantization, values.shape)
     else:
         least, most = int(op.options.get("narrow_range", 0)), 2 ** op.options.get("num_bits", 8) - 1
         low, high = np.array([op.options.get("min", 0), op.options.get("max", 0)], np.float32)  # as in the kernel
         scale = np.asarray((high - low) / np.float32(max(most - least, 1)) or 1)
         zero = np.clip(np.floor(float(least - low / scale) + 0.5), least, most)
     return np.asarray(np.clip(np.rint(values / scale), least - zero, most - zero) * scale)
-
-
-def _span(tensor: Tensor) -> Range:
-    assert tensor.quantization
-    scale, zero_point = float(tensor.quantization.scale[0]), int(tensor.quantization.zero_point[:1].sum())
-    least, most = dtypes.integer_limits(tensor.dtype)
-    return (least - zero_point) * scale, (most - zero_point) * scale
 
 
 def _implied_activation(span: Range) -> int:
@@ -171,7 +154,7 @@ def _float_version(op: Op) -> int:
     options = op.options
     if op.kind == "DEPTHWISE_CONV_2D":
         return 2 if max(options.get("dilation_h_factor", 1), options.get("dilation_w_factor", 1)) > 1 else 1
-    if op.kind in _LAYERS:
+    if layer_of(op):
         return RULES[op.kind].special_version(op)
     special = ("half_pixel_centers", "align_corners", "batch_dims", "ellipsis_mask", "new_axis_mask", "offset")
     if any(options.get(key) for key in special) or any(len(tensor.shape) > 4 for tensor in op.operands):

@@ -6,13 +6,12 @@ import numpy as np
 
 from calibrate.collect.statistics import Statistics
 from calibrate.methods.tails import Tails
-from calibrate.plan.precision import HUGE, value_range
-from calibrate.rules.rule import FLOAT, INT8, Range, Rule, Scales, Table
-from qtools.dtypes import BITS, Array
-from qtools.graph import Activation, Graph, Model, Op, Tensor
+from calibrate.plan.precision import value_range
+from calibrate.rules.rule import FLOAT, HUGE, INT8, Rule, Scales, Table
+from qtools.dtypes import BITS, EVERYTHING, Array, Range
+from qtools.graph import Graph, Model, Op, Tensor
 
 _UNLIMITED = np.full((2, 1), np.inf)
-_FUSED = {Activation.RELU: (0, math.inf), Activation.RELU_N1_TO_1: (-1, 1), Activation.RELU6: (0, 6)}
 _SATURATION_FOR_INT16 = 1.9  # a sigmoid-like function takes this much longer to settle within one step
 _POOLING_GAIN = 2.0
 _CLIPPING_COST = 0.3
@@ -74,12 +73,9 @@ class Demands:
         for tensor, maker in [*made, *((tensor, None) for tensor in graph.inputs)]:
             if tensor.dtype != FLOAT:
                 continue
-            rule = maker and self.table.get(maker)
-            cut_off = (
-                rule.useful_input if rule and rule.clamps else _FUSED.get(Activation(maker.activation if maker else 0))
-            )
-            limits = _distances(cut_off) if cut_off else _UNLIMITED
-            if cut_off and math.isfinite(cut_off[1]):
+            cut_off = self.table.rules.get(maker.kind, Rule({})).output_limits(maker) if maker else EVERYTHING
+            limits = _distances(cut_off)
+            if math.isfinite(cut_off[1]):
                 self.clamped.add(tensor)
             if self.readers[tensor] and tensor not in self.outputs:
                 needs = np.broadcast_arrays(*(self._need(op, tensor) for op in self.readers[tensor]))

@@ -9,9 +9,8 @@ import numpy as np
 
 from calibrate.context import Job
 from calibrate.rules.rule import Table
-from qtools.graph import Graph, Model, Op, Tensor
+from qtools.graph import VALID, Graph, Model, Op, Tensor
 
-_VALID = 1
 _GROWTH = {"default": 0.04, "max": 0.16}  # of the model's weights
 _LARGEST_SHARE_OF_POSITIONS = 0.25  # smaller windows gain little: the input's own rounding takes over
 
@@ -82,7 +81,7 @@ def _split(pool: Op, reshapes: list[Op], layer: Op, parts: tuple[int, int]) -> N
     _, height, width, channels = pool.input(0).shape
     count, window = parts[0] * parts[1], (height // parts[0], width // parts[1])
     pool.options |= dict(zip(("filter_height", "filter_width", "stride_h", "stride_w"), window * 2, strict=True))
-    pool.options["padding"] = _VALID
+    pool.options["padding"] = VALID
     _resize(pool.outputs[0], (*parts, channels))
     for reshape in reshapes:
         _resize(reshape.outputs[0], (count * channels,))
@@ -92,7 +91,7 @@ def _split(pool: Op, reshapes: list[Op], layer: Op, parts: tuple[int, int]) -> N
     tiled = np.tile(weights.values / count, (1, count) if layer.kind == "FULLY_CONNECTED" else (1, *parts, 1))
     layer.inputs[1] = Tensor.constant(weights.name, tiled)
     if layer.kind == "CONV_2D":
-        layer.options |= {"padding": _VALID, "dilation_h_factor": 1, "dilation_w_factor": 1}
+        layer.options |= {"padding": VALID, "dilation_h_factor": 1, "dilation_w_factor": 1}
 
 
 def _resize(tensor: Tensor, after_batch: tuple[int, ...]) -> None:

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from calibrate.collect.statistics import Statistics
 from calibrate.methods import ranges as methods
 from calibrate.refine.consumers import Demands
-from calibrate.rules.rule import INT8, Range, Table
-from qtools.dtypes import BITS
+from calibrate.rules.rule import INT8, Table
+from qtools.dtypes import BITS, Range
 from qtools.graph import Model
 
 NEED_HISTOGRAMS = ("percentile", "mse", "kl")

@@ -14,8 +14,9 @@ from calibrate.plan.records import tensor_at
 from calibrate.recipe import Choices
 from calibrate.refine.measure import collect
 from calibrate.refine.ranges import NEED_HISTOGRAMS, ranges_by_method, ranges_by_readers
-from calibrate.rules.rule import INT8, INT16, Range
+from calibrate.rules.rule import INT8, INT16
 from calibrate.runtime import RuntimeFailure
+from qtools.dtypes import Range
 from qtools.graph import Model
 from qtools.text import counted
 

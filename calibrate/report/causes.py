@@ -7,6 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
+from calibrate.prepare.masks.trace import SMALLEST_FILL
 from calibrate.recipe import Recipe, recipe_text
 from calibrate.report.layers import Layer
 from calibrate.report.outputs import Scores
@@ -14,7 +15,6 @@ from calibrate.report.study import Study
 from qtools.graph import Op, Tensor
 from qtools.text import shorten
 
-_MASK_SIZE = 1e3
 _MASK_STEP = 1.0  # logits this coarse are of no use
 _MASK_REACH = 6  # operators between the constant and the softmax
 _UNEVEN = 6  # the widest channel over the median one, or the largest part of a join over the smallest
@@ -87,7 +87,7 @@ class Context:
                     coarse = [
                         t for t in near if t in self.layers and self.layers[t].pair.encoding == logits.pair.encoding
                     ]
-                    huge = [t for t in near if t in self.layers and self.layers[t].observed[0] < -_MASK_SIZE]
+                    huge = [t for t in near if t in self.layers and self.layers[t].observed[0] < -SMALLEST_FILL]
                     after = [t for op in self.readers[logits.pair.original] for t in op.outputs]
                     found |= dict.fromkeys(coarse + huge + after, (first.setdefault(constant, logits), constant))
         return found
@@ -281,7 +281,7 @@ def _explains(layer: Layer, noise: str) -> bool:
 
 
 def _is_huge(tensor: Tensor) -> bool:
-    return tensor.is_constant and tensor.dtype == "float32" and bool(np.any(np.abs(tensor.values) >= _MASK_SIZE))
+    return tensor.is_constant and tensor.dtype == "float32" and bool(np.any(np.abs(tensor.values) >= SMALLEST_FILL))
 
 
 def _reach(layer: Layer) -> float:

@@ -22,11 +22,11 @@ from calibrate.report.pairing import Pairing, pair_up
 from calibrate.report.record import Report
 from calibrate.report.study import Side, Study
 from calibrate.report.weights import compare_weights
-from calibrate.rules import table_for
 from calibrate.runtime import RuntimeFailure
 from calibrate.runtime.reference import Reference
 from calibrate.runtime.runnable import Runnable
 from calibrate.runtime.workers import Shard, Workers, available_cores
+from calibrate.targets import target_for
 from qtools.errors import InputError
 from qtools.formats import ModelSource, read_model
 from qtools.graph import Model
@@ -69,7 +69,7 @@ def compare(
             "Give the float model that this quantized model was made from."
         )
     dialect_of(original).to_float(original)
-    split_pools_like(original, quantized, table_for(original.format))
+    split_pools_like(original, quantized, target_for(original.format).table)
     pairing = _pair_and_name(original, quantized)
     loaded = load_samples(data, original, limit=samples, mean=mean, std=std)
     workers = Workers(jobs or available_cores(), executor, progress)
@@ -113,7 +113,7 @@ def first_finding(
 
 
 def _pair_and_name(original: Model, quantized: Model) -> Pairing:
-    pairing = pair_up(original, quantized, table_for(original.format))  # first: names made up here prove nothing
+    pairing = pair_up(original, quantized, target_for(original.format).table)  # first: names made up here prove nothing
     name_uniquely(original)
     name_uniquely(quantized)
     return pairing
@@ -129,7 +129,7 @@ def _study(original: Model, quantized: Model, pairing: Pairing, samples: Samples
     )
     their_feedback = {outputs[output]: inputs[input] for output, input in feedback.items()}
     theirs = Side(Runnable(quantized, feedback=their_feedback), pairing.graphs, inputs, outputs)
-    return Study(ours, theirs, pairing, table_for(original.format), samples)
+    return Study(ours, theirs, pairing, target_for(original.format).table, samples)
 
 
 def _report(study: Study, indices: Shard, workers: Workers, metric: Metric | None, warnings: list[str]) -> Report:

@@ -12,10 +12,10 @@ from calibrate.data import Sample
 from calibrate.report.study import Study
 from calibrate.report.tally import Tally
 from calibrate.runtime.reference import Outputs, decibels, output_labels, powers
-from calibrate.runtime.runnable import to_real
 from calibrate.runtime.workers import Shard, Workers
 from qtools.dtypes import Array
 from qtools.graph import Tensor
+from qtools.graph.encoding import real_values
 
 Row = dict[str, Any]
 Metric = Callable[[Outputs, Outputs], float]
@@ -80,7 +80,7 @@ def _start(study: Study, keep: bool) -> Callable[[Shard], tuple[Tally, list[tupl
         for sample in study.samples.read(shard):
             ours, theirs = run_original(sample), run_quantized(sample)
             wanted = {label: ours[t.name] for label, t in tensors.items() if t.name in ours}
-            got = {n: to_real(theirs[tensors[n].name], study.pairing.outputs[tensors[n]]) for n in wanted}
+            got = {n: real_values(study.pairing.outputs[tensors[n]], theirs[tensors[n].name]) for n in wanted}
             numeric = [label for label, values in wanted.items() if values.dtype.kind in "fiub"]
             errors = [(*_score(tally, n, tensors[n], wanted[n], got[n]), n) for n in numeric]
             mse, sqnr, label = min(errors, key=lambda error: error[1], default=(0.0, 0.0, ""))

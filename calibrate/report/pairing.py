@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from calibrate.report.twin import is_conversion, real_values, roots
-from calibrate.rules.rule import EVERYTHING, FLOAT, Range, Scales, Table
-from qtools.dtypes import Array, integer_limits
+from calibrate.report.twin import is_conversion, roots
+from calibrate.rules.rule import FLOAT, Scales, Table
+from qtools.dtypes import EVERYTHING, Array, Range
 from qtools.errors import InputError
 from qtools.graph import Graph, Model, Op, Signature, Tensor
+from qtools.graph.encoding import range_of, real_values
 
 _SAME_MODEL = "Give the float model that this quantized model was made from."
 
@@ -41,7 +42,7 @@ class Pair:
 
     @property
     def limits(self) -> Range:
-        return _limits(self.quantized)
+        return range_of(self.quantized)
 
     def real(self, stored: Array) -> Array:
         scale, zero_point = self.encoding or (1.0, 0)
@@ -129,18 +130,10 @@ def _pairs(index: int, graph: Graph, other: Graph, ends: Mapping[Tensor, Tensor]
     return pairs
 
 
-def _limits(tensor: Tensor) -> Range:
-    if not (tensor.is_quantized and tensor.quantization):
-        return EVERYTHING
-    scale, zero_point = float(tensor.quantization.scale[0]), int(tensor.quantization.zero_point[0])
-    least, most = integer_limits(tensor.dtype)
-    return (least - zero_point) * scale, (most - zero_point) * scale
-
-
 def _adds_then_cuts(op: Op, term: Tensor) -> bool:
     """Whether it is a sum that is never negative, and whose other term could hardly lift this one's lowest above 0."""
-    lift = sum(_limits(other)[1] for other in op.operands if other is not term)
-    return op.kind.upper() == "ADD" and _limits(op.outputs[0])[0] >= 0 and _limits(term)[0] <= -lift / 2
+    lift = sum(range_of(other)[1] for other in op.operands if other is not term)
+    return op.kind.upper() == "ADD" and range_of(op.outputs[0])[0] >= 0 and range_of(term)[0] <= -lift / 2
 
 
 def _by_name(graph: Graph, other: Graph) -> dict[Tensor, Tensor]:

@@ -18,7 +18,7 @@ from qtools.dtypes import Array
 R = TypeVar("R")
 
 _VALUES_READ = 1 << 15  # of one tensor in one sample
-_HUGE = 1e15  # stands for infinity, and can be squared in float32
+_SQUARABLE = 1e15  # stands for infinity in float32
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ def some_rows(pair: Pair, seed: int, *tensors: Array) -> list[Array]:
 
 
 def bounded(values: Array) -> Array:
-    return np.asarray(np.fmin(np.fmax(values, -_HUGE), _HUGE))
+    return np.asarray(np.fmin(np.fmax(values, -_SQUARABLE), _SQUARABLE))
 
 
 def as_read(pair: Pair, values: Array) -> Array:

@@ -3,13 +3,11 @@ compute, free of the rounding and clipping of activations."""
 
 from collections.abc import Mapping
 
-import numpy as np
-
 from calibrate.rules.rule import FLOAT, Table
 from qtools import dtypes
-from qtools.dtypes import Array
 from qtools.graph import Graph, Model, Op, Tensor
 from qtools.graph.edit import substitute
+from qtools.graph.encoding import real_values
 
 
 def is_conversion(op: Op, table: Table) -> bool:
@@ -26,16 +24,6 @@ def roots(graph: Graph, table: Table) -> dict[Tensor, Tensor]:
         if is_conversion(op, table):
             found[op.outputs[0]] = found.get(op.input(0), op.input(0))
     return found
-
-
-def real_values(constant: Tensor) -> Array:
-    values, encoding = constant.values, constant.quantization
-    if not (encoding and constant.is_quantized):
-        return values
-    # Old files give a bias the axis of its weights.
-    shape = (-1, *[1] * (values.ndim - 1 - encoding.axis)) if encoding.scale.size > 1 else ()
-    zero_point = np.resize(encoding.zero_point, encoding.scale.shape).astype(np.float32)
-    return np.asarray((values.astype(np.float32) - zero_point.reshape(shape)) * encoding.scale.reshape(shape))
 
 
 def dequantized(quantized: Model, table: Table, factors: Mapping[str, float]) -> tuple[Model, dict[str, str]]:

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from calibrate.report.pairing import Pair
-from calibrate.report.twin import real_values
 from calibrate.rules.rule import Table
 from calibrate.runtime.reference import decibels
 from qtools.dtypes import Array
 from qtools.graph import Tensor
+from qtools.graph.encoding import real_values
 
 _BEYOND_ROUNDING = 0.6  # RMS error in steps; rounding to nearest gives 0.29
 _SCALE_TOLERANCE = 0.05

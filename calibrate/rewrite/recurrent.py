@@ -9,10 +9,10 @@ import numpy as np
 from calibrate.methods.weights import smallest_weight_scales
 from calibrate.plan.groups import SMALLEST_SCALE
 from calibrate.plan.records import Encoding, Plan
-from calibrate.rules.rule import INT8, INT16, Range
+from calibrate.rules.rule import INT8, INT16
 from calibrate.rules.tflite import recurrent as at
 from qtools.affine import quantize
-from qtools.dtypes import integer_limits
+from qtools.dtypes import Range, integer_limits
 from qtools.graph import Op, Quantization, Tensor
 
 _FINEST_CELL, _COARSEST_CELL = 2**-15, 2**-9  # LiteRT is silently wrong outside these

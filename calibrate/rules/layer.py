@@ -42,6 +42,10 @@ class Layer:
     channel_axis: int = -1  # of the input and the output
     needs_bias: bool = False
 
+    @property
+    def is_transposed(self) -> bool:
+        return self.window is not None and self.window.transposed
+
     def matrix(self, weights: Array) -> Array:
         """[groups, out, in]; along `in`, the input channel varies fastest."""
         moved = np.moveaxis(weights, (self.out_axis, self.in_axis), (0, -1))

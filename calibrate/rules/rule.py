@@ -1,18 +1,19 @@
 """The vocabulary of the operator table: everything that a pass may ask about an operator."""
 
 import math
+import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
 from calibrate.rules.layer import Layer
-from qtools.dtypes import Array
-from qtools.graph import Op
+from qtools.dtypes import EVERYTHING, Array, Range
+from qtools.graph import CLAMPS, Op
 
 FLOAT, INT8, INT16 = "float32", "int8", "int16"
-Range = tuple[float, float]
-EVERYTHING: Range = (-math.inf, math.inf)
+HUGE = 1e30  # no encoding spans this and also resolves ordinary values
+REJECTED, ABORTS, SILENT = "rejected", "aborts", "silent"  # what a runtime does when a limit is broken
 
 
 class Scales(Enum):
@@ -40,6 +41,33 @@ class Limit:
     needs: str
     is_broken: Callable[[Op], bool]
     precisions: tuple[str, ...] = (INT8, INT16)
+    effect: str = REJECTED
+
+
+@dataclass(frozen=True)
+class Ratio:
+    """The kernel's real limit on its scales, which `qtools check` holds any model to. A `Floor` stays well inside."""
+
+    formula: str
+    numerator: Callable[[Sequence[float]], float]  # from the input scales; it is divided by the output's
+    below: Mapping[str, float]  # by precision
+    effect: str
+
+
+class Ignores(Enum):
+    """What a careless kernel leaves out of account."""
+
+    ENCODING = "Its kernel works on the stored integers."
+    ZERO_POINT = "Where it has an integer kernel at all, that kernel ignores the zero point."
+    RESCALING = "Its kernel only negates the stored integers, and TFLite Micro has none."
+
+
+@dataclass(frozen=True)
+class Unusable:
+    """The row of an operator whose integer kernel is missing, or works on the stored integers as they are."""
+
+    effect: str = REJECTED
+    ignores: Ignores | None = None
 
 
 @dataclass(frozen=True)
@@ -69,6 +97,13 @@ class Rule:
     wide_output: Callable[[Op], tuple[float, int] | None] = lambda op: None
     special_version: Callable[[Op], int] = lambda op: 1  # asked of the integer operator
     useful_input: Range = EVERYTHING  # beyond it the 8-bit result no longer changes
+    ratio: Ratio | None = None
+    coarsest_int16_input: float = math.inf  # the kernel's real limit; `input_scales` stays inside
+    checks_sharing: tuple[str, ...] = ()  # the types in which the runtime refuses unlike encodings; else it is silent
+    highest_reference_version: int | None = None  # that the reference kernels of LiteRT 2.3 load
+    other_kernels: Mapping[str, str | None] = field(default_factory=dict)  # that qtools avoids: each one's fault
+    fuses: bool = False  # it takes a fused activation
+    reshapes: bool = False  # its output is its first input, in the same order
     adds: bool = False  # its output is the sum of its two inputs
     rearranges: bool = False  # its output holds exactly the values of its first input
     joins: bool = False  # its inputs end up side by side in its output
@@ -83,6 +118,10 @@ class Rule:
     def shares_encoding(self) -> bool:
         return self.scales in (Scales.SELECTED, Scales.SHARED)
 
+    def output_limits(self, op: Op) -> Range:
+        """Where the operator, or its fused activation, cuts its result off."""
+        return self.useful_input if self.clamps else CLAMPS.get(op.activation, EVERYTHING)
+
     def data_inputs(self, op: Op) -> list[int]:
         """Positions of the float inputs that become integers, a layer's constant weights and bias aside."""
         positions = range(len(op.inputs)) if self.data is None else self.data
@@ -96,15 +135,15 @@ class Table:
     """The rules of one format on one target."""
 
     runtime: str
+    home: str  # "module:name" of this object
     rules: Mapping[str, Rule]
+    unusable: Mapping[str, Unusable] = field(default_factory=dict)
     channel_axis: Callable[[int], int] = lambda rank: rank - 1  # of an activation of that rank
     conversions: frozenset[str] = frozenset({"CAST", "QUANTIZE", "DEQUANTIZE"})  # never counted as float operators
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Rules hold lambdas, so another process is sent the table's name."""
-        from calibrate.rules import table_named
-
-        return table_named, (self.runtime,)
+        return pkgutil.resolve_name, (self.home,)
 
     def get(self, op: Op) -> Rule | None:
         return self.rules.get(op.kind)

@@ -17,6 +17,10 @@ class RuntimeFailure(QtoolsError):
     """The runtime refused the model, or crashed on it."""
 
 
+class RuntimeCrash(RuntimeFailure):
+    """The runtime, or a compiler, took its process down."""
+
+
 class Session(Protocol):
     def run(self, feed: Mapping[str, Array], graph: int = 0, read: Reader | None = None) -> list[Any]:
         """Feed the graph's inputs by tensor name, in their stored type. Returns its outputs in order: copies, or

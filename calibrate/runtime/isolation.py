@@ -14,7 +14,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any
 
-from calibrate.runtime import RuntimeFailure
+from calibrate.runtime import RuntimeCrash, RuntimeFailure
 from qtools.errors import QtoolsError
 from qtools.formats import release_mapped_pages
 
@@ -85,7 +85,7 @@ class Child:
         try:
             succeeded, item = pickle.load(self.results)
         except (EOFError, pickle.UnpicklingError):
-            raise RuntimeFailure(self._cause_of_death()) from None
+            raise RuntimeCrash(self._cause_of_death()) from None
         if not succeeded:
             raise item
         return item

@@ -10,6 +10,7 @@ from calibrate.runtime import Reader, Session, open_session
 from qtools import affine
 from qtools.dtypes import Array
 from qtools.graph import Model, Tensor
+from qtools.graph.encoding import real_values
 
 
 def to_stored(values: Array, tensor: Tensor) -> Array:
@@ -17,13 +18,6 @@ def to_stored(values: Array, tensor: Tensor) -> Array:
         return values
     scale, zero_point = tensor.quantization.scale[0], tensor.quantization.zero_point[0]
     return np.asarray(affine.quantize(values, scale, zero_point, tensor.dtype), tensor.dtype)
-
-
-def to_real(values: Array, tensor: Tensor) -> Array:
-    if not (tensor.is_quantized and tensor.quantization):
-        return values
-    scale, zero_point = tensor.quantization.scale[0], tensor.quantization.zero_point[0]
-    return np.asarray(affine.dequantize(values, scale, zero_point), np.float32)
 
 
 @dataclass(frozen=True)
@@ -53,7 +47,7 @@ class Runner:
     def outputs(self, sample: Sample) -> dict[str, Array]:
         """Every output in real units, by tensor name."""
         tensors = self.runnable.model.graphs[sample.graph].outputs
-        return {t.name: to_real(values, t) for t, values in zip(tensors, self.visit(sample), strict=True)}
+        return {t.name: real_values(t, values) for t, values in zip(tensors, self.visit(sample), strict=True)}
 
     def visit(self, sample: Sample, read: Reader | None = None) -> list[Array]:
         """As `Session.run`, from real inputs."""
@@ -64,5 +58,5 @@ class Runner:
         outputs = self.session.run(feed, sample.graph)
         for tensor, values in zip(graph.outputs, outputs, strict=True):
             if tensor.name in feedback:
-                self.state[feedback[tensor.name]] = to_real(values, tensor)
+                self.state[feedback[tensor.name]] = real_values(tensor, values)
         return [read(*output) for output in enumerate(outputs)] if read else outputs

@@ -5,6 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from calibrate.runtime import RuntimeCrash
 from qtools.errors import QtoolsError
 from qtools.formats import read_model
 from qtools.graph import Op
@@ -24,7 +25,7 @@ def operators_left_on_cpu(content: bytes, accelerator: str) -> list[Op]:
         if done.returncode or not compiled.exists():
             said = (done.stderr.strip() or done.stdout.strip() or "no message").splitlines()[-1]
             said = f"it crashed with signal {-done.returncode}" if done.returncode < 0 else said
-            raise QtoolsError(
+            raise (RuntimeCrash if done.returncode < 0 else QtoolsError)(
                 f"Vela cannot compile the quantized model for {accelerator}: {printable(said[:300]).rstrip('.')}. "
                 "Use --target tflm to run it on the CPU, or cut out the operator at fault with `qtools extract`."
             )

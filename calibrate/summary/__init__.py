@@ -17,7 +17,7 @@ from calibrate.rules.rule import FLOAT
 from calibrate.runtime import RuntimeFailure
 from calibrate.runtime.reference import POOR_DB, Reference
 from calibrate.summary.tables import describe, operator_rows, tensor_rows
-from calibrate.targets import verification_runtime, verify_on_target
+from calibrate.targets import target_for
 from qtools.errors import QtoolsError
 from qtools.formats import read_model, write_model
 from qtools.graph import Quantization
@@ -44,15 +44,18 @@ def refuse_float_operators(draft: Draft) -> None:
 def conclude(drafter: Drafter, draft: Draft, reference: Reference, outcome: Outcome | None) -> Result:
     intake, job, plan = drafter.intake, draft.job, draft.plan
     refuse_float_operators(draft)
-    runtime = verification_runtime(job.options.target) if len(draft.model.entry_points()) == 1 else None
+    target = target_for(draft.model.format, job.options.target)
+    runtime = target.runtime if len(draft.model.entry_points()) == 1 else None
     try:
         sqnr = reference.sqnr(draft.content, runtime)
-        notes, warnings = verify_on_target(draft.content, job.options.target, job.workers)
+        verified = target.verify(draft.content, job.workers)
     except RuntimeFailure as failure:
         raise QtoolsError(
             f"The quantized model does not run, so nothing was written: {failure}. "
             "Keep the operator at fault in float with a --recipe."
         ) from None
+    notes, warnings = list(verified.notes), list(verified.warnings)
+    warnings += [f"Verified on LiteRT only. {verified.missing_tool}"] * bool(verified.missing_tool)
     has_data = bool(len(job.samples) or intake.evaluation)
     warnings += [*plan.warnings, *drafter.choices.overruled(plan)]
     if (worst := min(sqnr.values(), default=POOR_DB)) < POOR_DB:

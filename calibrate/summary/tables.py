@@ -5,8 +5,8 @@ from typing import Any
 
 from calibrate.plan import FLOATING, Plan
 from calibrate.plan.records import op_name
-from calibrate.rules.rule import FLOAT, Range
-from qtools.dtypes import integer_limits
+from calibrate.rules.rule import FLOAT
+from qtools.dtypes import Range, integer_limits
 from qtools.graph import Model
 
 

@@ -5,14 +5,13 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from qtools.dtypes import Array, integer_limits
+from qtools.dtypes import EVERYTHING, Array, integer_limits
 from qtools.elementwise import Numbers, integers, positive_float32, reals, require, result, type_name
 from qtools.fixedpoint.multipliers import quantize_multiplier
 from qtools.fixedpoint.rounding import round_away
-from qtools.graph import Activation
+from qtools.graph import CLAMPS, Activation
 
-_CLAMPS = {Activation.RELU: (0, math.inf), Activation.RELU_N1_TO_1: (-1, 1), Activation.RELU6: (0, 6)}
-_BOUNDS = np.array([_CLAMPS.get(activation, (-math.inf, math.inf)) for activation in Activation], np.float32)
+_BOUNDS = np.array([CLAMPS.get(activation, EVERYTHING) for activation in Activation], np.float32)
 
 
 def checked_log2(x: ArrayLike) -> tuple[Numbers, Numbers]:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from qtools import dtypes
-from qtools.dtypes import Array, Bytes
+from qtools.dtypes import Array, Bytes, Range
 
 
 class Activation(IntEnum):
@@ -23,6 +23,14 @@ class Activation(IntEnum):
     RELU6 = 3
     TANH = 4
     SIGN_BIT = 5
+
+
+CLAMPS: dict[int, Range] = {
+    Activation.RELU: (0, math.inf),
+    Activation.RELU_N1_TO_1: (-1, 1),
+    Activation.RELU6: (0, 6),
+}
+SAME, VALID = 0, 1  # values of the `padding` option
 
 
 @dataclass(frozen=True, eq=False)

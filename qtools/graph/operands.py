@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from itertools import product
 
-from qtools.graph import Activation, Op, Tensor
+from qtools.graph import SAME, VALID, Activation, Op, Tensor
 
 _ANY = 1 << 31
 _UNARY = (
@@ -63,7 +63,6 @@ _CALLS = {
     "IF": {"then_subgraph_index", "else_subgraph_index"},
     "WHILE": {"cond_subgraph_index", "body_subgraph_index"},
 }
-_SAME, _VALID = 0, 1
 
 
 def operand_faults(op: Op) -> Iterator[str]:
@@ -140,7 +139,7 @@ def _convolution_fits(op: Op) -> bool:
     data, weights, result = op.input(2 * is_transposed), op.input(1), op.outputs[0]
     if not _is_stated(weights):
         return True
-    if len(weights.shape) != 4 or not weights.size or op.options["padding"] not in (_SAME, _VALID):
+    if len(weights.shape) != 4 or not weights.size or op.options["padding"] not in (SAME, VALID):
         return False
     channels = weights.shape[3 * is_depthwise]
     if not _has_size(op.optional_input(2 + is_transposed), channels) or (is_depthwise and weights.shape[0] != 1):
@@ -161,7 +160,7 @@ def _convolution_fits(op: Op) -> bool:
         )
     sides = []
     for side, taps, axis in zip(data.shape[1:3], weights.shape[1:3], "hw", strict=True):
-        lost = (taps - 1) * op.options[f"dilation_{axis}_factor"] if op.options["padding"] == _VALID else 0
+        lost = (taps - 1) * op.options[f"dilation_{axis}_factor"] if op.options["padding"] == VALID else 0
         sides.append(-((lost - side) // op.options[f"stride_{axis}"]))
     return result.shape[1:] == (*sides, channels) and 0 < result.shape[0] <= data.shape[0]
 

@@ -10,8 +10,9 @@ import numpy as np
 
 from calibrate.collect.probe import Probe, expose
 from calibrate.collect.recurrent.replay import Replay
-from calibrate.rules.rule import INT8, Range
+from calibrate.rules.rule import INT8
 from calibrate.rules.tflite.recurrent import part_name
+from qtools.dtypes import Range
 from qtools.graph import Model, Op
 
 if TYPE_CHECKING:

@@ -4,9 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from calibrate.rules.rule import Range
 from calibrate.rules.tflite import recurrent as at
-from qtools.dtypes import Array
+from qtools.dtypes import Array, Range
 from qtools.graph import Op
 
 Parts = Iterator[tuple[str, Array]]

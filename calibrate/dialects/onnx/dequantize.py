@@ -1,12 +1,10 @@
 """A QDQ model, from a quantizer or from training, back to the float model that it stands for."""
 
-import numpy as np
-
 from calibrate.dialects.onnx.fusing import respell_copies
 from calibrate.rules.rule import FLOAT
-from qtools import dtypes
 from qtools.errors import InputError
 from qtools.graph import Model, Op, Tensor
+from qtools.graph.encoding import range_of
 from qtools.graph.splice import bypass
 
 _INTEGER_KINDS = (
@@ -58,23 +56,15 @@ def dequantize(model: Model) -> list[str]:
     ]
 
 
-def _span(tensor: Tensor) -> tuple[float, float]:
-    if not (tensor.is_quantized and tensor.quantization):
-        return -np.inf, np.inf
-    scale, zero_point = float(tensor.quantization.scale[0]), int(tensor.quantization.zero_point[0])
-    least, most = dtypes.integer_limits(tensor.dtype)
-    return (least - zero_point) * scale, (most - zero_point) * scale
-
-
 def _implies_clamp(tensor: Tensor, producers: dict[Tensor, Op]) -> bool:
     """Quantizers drop a Relu whose work the integer range already does."""
     op: Op | None = producers[tensor]
     if op and op.kind == "QUANTIZE" and not op.input(0).is_quantized:
         op = producers.get(op.input(0))
-    if _span(tensor)[0] != 0 or op is None or op.kind in _NEVER_NEGATIVE:
+    if range_of(tensor)[0] != 0 or op is None or op.kind in _NEVER_NEGATIVE:
         return False
     sources = [t for t in op.operands if t.is_quantized or (t.dtype == FLOAT and not t.is_constant)]
-    return op.kind in _MAY_CHANGE_SIGN or any(_span(source)[0] < 0 for source in sources)
+    return op.kind in _MAY_CHANGE_SIGN or any(range_of(source)[0] < 0 for source in sources)
 
 
 def _expand(op: Op, index: int) -> Op:
@@ -87,7 +77,7 @@ def _clamp(op: Op, index: int) -> Op:
     result = op.outputs[index]
     op.outputs = list(op.outputs)
     op.outputs[index] = result.like(f"{result.name}/unclamped", dtype=FLOAT, quantization=None)
-    if abs(_span(result)[1] - 6) > 0.03:
+    if abs(range_of(result)[1] - 6) > 0.03:
         return Op("Relu", [op.outputs[index]], [result])
     bounds = (Tensor.constant(f"{result.name}/bound", bound) for bound in (0.0, 6.0))
     return Op("Clip", [op.outputs[index], *bounds], [result])

@@ -9,9 +9,8 @@ import numpy as np
 
 from calibrate.rules.onnx import LOUD_CHANNELS, TABLE
 from qtools.dtypes import Array
-from qtools.formats.onnx.lower import CLAMPS
 from qtools.formats.onnx.shapes import is_static, rank_of
-from qtools.graph import Graph, Op, Tensor
+from qtools.graph import CLAMPS, Graph, Op, Tensor
 from qtools.graph.splice import bypass, reader_counts
 from qtools.text import counted
 

@@ -7,9 +7,10 @@ from itertools import product
 import numpy as np
 
 from calibrate.context import Job
-from calibrate.prepare.masks.trace import HUGE, UNSEEN, Port, Trace, Tracer, direction, is_huge, value_ports
-from calibrate.rules.rule import EVERYTHING, FLOAT, Range, Scales
+from calibrate.prepare.masks.trace import SMALLEST_FILL, UNSEEN, Port, Trace, Tracer, direction, is_huge, value_ports
+from calibrate.rules.rule import FLOAT, Scales
 from calibrate.rules.tflite import RULES
+from qtools.dtypes import EVERYTHING, Range
 from qtools.graph import Activation, Graph, Model, Op, Tensor
 from qtools.graph.edit import name_uniquely
 from qtools.graph.splice import Ops, reader_counts, replace_ops
@@ -148,7 +149,7 @@ def _shrink(
     """A fill that shows in a maximum's result is first followed further. A gate that was always 0 is tried with
     either sign."""
     changes = []
-    showing = {op for op in graph.ops if op.outputs and np.abs(ranges.get(op.outputs[0], 0)).max() >= HUGE / 2}
+    showing = {op for op in graph.ops if op.outputs and np.abs(ranges.get(op.outputs[0], 0)).max() >= SMALLEST_FILL / 2}
     for through, guess in product((showing, set()), (1.0, -1.0)):
         sign = {gate: guess if math.isnan(sign) else sign for gate, sign in signs.items()}
         left = dict(fills)

@@ -7,8 +7,9 @@ import numpy as np
 
 from calibrate.context import Job
 from calibrate.prepare.masks.fills import shrink_masks
-from calibrate.prepare.masks.trace import HUGE, Tracer, is_huge, span_of
-from calibrate.rules.rule import EVERYTHING, FLOAT, Range
+from calibrate.prepare.masks.trace import SMALLEST_FILL, Tracer, is_huge, span_of
+from calibrate.rules.rule import FLOAT
+from qtools.dtypes import EVERYTHING, Range
 from qtools.graph import Graph, Model, Op, Tensor
 from qtools.graph.splice import Ops, bypass
 
@@ -59,4 +60,4 @@ def _ordinary_range(job: Job, graph: int, tensor: Tensor) -> Range | None:
     indices = [i for i in job.spread(range(len(job.samples)), _LOOKED_AT) if job.samples.graph_of(i) == graph]
     values = np.unique(np.concatenate([[0], *(np.unique(s.feed[tensor.name]) for s in job.samples.read(indices))]))
     huge, others = values[is_huge(values)], values[~is_huge(values)]
-    return span_of(others) if huge.size and huge.max() <= -max(HUGE, 10 * np.abs(others).max()) else None
+    return span_of(others) if huge.size and huge.max() <= -max(SMALLEST_FILL, 10 * np.abs(others).max()) else None

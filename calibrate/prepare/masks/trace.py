@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from calibrate.rules.rule import Range, Scales
+from calibrate.rules.rule import Scales
 from calibrate.rules.tflite import RULES
-from qtools.dtypes import Array
+from qtools.dtypes import Array, Range
 from qtools.graph import Graph, Op, Tensor
 
 Port = tuple[Op, int]
 
-HUGE = 1e3
+SMALLEST_FILL = 1e3  # from here a constant may mean "ignore this"
 NOTHING: Range = (math.inf, -math.inf)
 UNSEEN = 0.1  # of the measured span: room for data beyond the samples
 _NEGLIGIBLE = 1e-4  # the probability that a row's masked elements may keep between them, at worst
@@ -60,7 +60,7 @@ def value_ports(op: Op) -> list[Port]:
 
 
 def is_huge(values: Array) -> Array:
-    return np.asarray(np.abs(values) >= HUGE)
+    return np.asarray(np.abs(values) >= SMALLEST_FILL)
 
 
 def span_of(values: Array) -> Range:
@@ -73,11 +73,11 @@ def direction(port: Port) -> int:
     if not tensor.is_constant or tensor.dtype not in ("float32", "int32", "int64") or not tensor.size:
         return 0
     low, high = span_of(tensor.values)
-    if (low <= -HUGE) == (high >= HUGE):
+    if (low <= -SMALLEST_FILL) == (high >= SMALLEST_FILL):
         return 0
     sizes = np.abs(tensor.values.astype(np.float64))
-    apart = sizes[sizes < HUGE].max(initial=0) * 10 <= sizes[sizes >= HUGE].min()
-    return (1 if high >= HUGE else -1) if apart else 0
+    apart = sizes[sizes < SMALLEST_FILL].max(initial=0) * 10 <= sizes[sizes >= SMALLEST_FILL].min()
+    return (1 if high >= SMALLEST_FILL else -1) if apart else 0
 
 
 def is_far_clamp(op: Op) -> bool:

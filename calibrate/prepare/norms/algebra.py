@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from calibrate.rules.tflite import RESHAPES
 from qtools.dtypes import Array
 from qtools.graph import Activation, Graph, Op, Tensor
 
@@ -17,7 +18,6 @@ Polynomial = dict[Powers, Array]  # each coefficient is a number, or one for eac
 _ONE, _X, _MM, _S = (0, 0, 0, 0), (1, 0, 0, 0), (0, 2, 0, 0), (0, 0, 1, 0)
 _XR, _MR = (1, 0, 0, 1), (0, 1, 0, 1)
 _UNIT = np.ones(())
-_RESHAPES = ("RESHAPE", "EXPAND_DIMS", "SQUEEZE")
 _EXPONENTS = {"SQUARE": 2.0, "SQRT": 0.5, "RSQRT": -0.5}
 _MOST_TERMS = 6
 
@@ -101,7 +101,7 @@ class _Algebra:
         return self.known.get(tensor) if in_place else None
 
     def evaluate(self, op: Op) -> Polynomial | None:
-        if op.kind in _RESHAPES:
+        if op.kind in RESHAPES:
             return self.known.get(op.input(0)) if op.input(0).size == op.outputs[0].size else None
         if op.kind in ("MEAN", "SUM"):
             return self.reduce(op)

@@ -12,11 +12,11 @@ from calibrate.context import Job
 from calibrate.prepare.norms import AFFINE, NORM
 from calibrate.prepare.norms.algebra import dims
 from qtools.dtypes import Array
-from qtools.graph import Graph, Op, Tensor
+from qtools.graph import VALID, Graph, Op, Tensor
 from qtools.graph.splice import Ops, replace_ops
 
 _WIDEST_DOT = 2**15  # more products of 8-bit values than this can overflow int32
-_VALID, _INT32 = 1, 2
+_INT32 = 2
 
 
 def lower_norms(graph: Graph, job: Job) -> dict[Tensor, Tensor]:
@@ -91,5 +91,5 @@ class _RowOps(Ops):
         return self.add("ADD", total, epsilon, like=self.narrow) if epsilon else total
 
     def by_channel(self, rows: Tensor, gain: Array, offset: Array, **options: int) -> Tensor:
-        options |= {"padding": _VALID, "stride_h": 1, "stride_w": 1, "depth_multiplier": 1}
+        options |= {"padding": VALID, "stride_h": 1, "stride_w": 1, "depth_multiplier": 1}
         return self.add("DEPTHWISE_CONV_2D", rows, gain.reshape(1, 1, 1, -1), offset, like=self.wide, **options)

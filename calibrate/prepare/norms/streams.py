@@ -10,6 +10,7 @@ import numpy as np
 
 from calibrate.prepare.norms import AFFINE, NORM, affine, bias_of, has_weights, is_dense, set_constant, with_width
 from calibrate.prepare.norms.algebra import dims
+from calibrate.rules.tflite import RESHAPES, layer_of
 from qtools.dtypes import Array
 from qtools.graph import Graph, Op, Tensor
 from qtools.graph.splice import Ops, replace_ops
@@ -116,7 +117,7 @@ def find_streams(graph: Graph) -> list[Stream]:
 
 
 def _is_source(op: Op) -> bool:
-    is_layer = op.kind in ("FULLY_CONNECTED", "CONV_2D", "DEPTHWISE_CONV_2D") and has_weights(op)
+    is_layer = (layer := layer_of(op)) is not None and not layer.is_transposed and has_weights(op)
     return (is_layer or op.kind == AFFINE) and not op.activation
 
 
@@ -147,7 +148,7 @@ def _carried(op: Op) -> list[int]:
             setting.is_constant and (setting.values > 0).all() and not op.options.get("ellipsis_mask")
         ):
             positions = [] if op.options.get("shrink_axis_mask", 0) >> last & 1 else [0]
-        case "RESHAPE" | "SQUEEZE" | "EXPAND_DIMS" | "SLICE" | "BROADCAST_TO":
+        case kind if kind in RESHAPES or kind in ("SLICE", "BROADCAST_TO"):
             pass
         case _:
             return []

@@ -9,8 +9,7 @@ from calibrate.collect.extremes import collect_extremes
 from calibrate.context import Job
 from calibrate.prepare.norms import NORM
 from calibrate.prepare.norms.lowering import lower_norms
-from calibrate.rules.rule import Range
-from qtools.dtypes import Array
+from qtools.dtypes import Array, Range
 from qtools.graph import Model, Op, Tensor
 from qtools.graph.edit import name_uniquely
 

@@ -68,4 +68,10 @@ RULES: dict[str, Rule] = {
     "Unsqueeze": _moves(),
 }
 
-TABLE = Table("ONNX Runtime", RULES, channels.channel_axis, frozenset({"Cast", "QUANTIZE", "DEQUANTIZE"}))
+TABLE = Table(
+    "ONNX Runtime",
+    f"{__name__}:TABLE",
+    RULES,
+    channel_axis=channels.channel_axis,
+    conversions=frozenset({"Cast", "QUANTIZE", "DEQUANTIZE"}),
+)

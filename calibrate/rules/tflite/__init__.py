@@ -1,9 +1,24 @@
 """The operator table for .tflite models on LiteRT. An operator that is not here has no usable integer kernel."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
-from calibrate.rules.rule import INT8, INT16, Floor, Limit, Rule, Scales
+from calibrate.rules.layer import Layer
+from calibrate.rules.rule import (
+    ABORTS,
+    INT8,
+    INT16,
+    REJECTED,
+    SILENT,
+    Floor,
+    Ignores,
+    Limit,
+    Ratio,
+    Rule,
+    Scales,
+    Unusable,
+)
 from calibrate.rules.tflite import channels, layers, recurrent
 from qtools.graph import Activation, Op
 
@@ -22,18 +37,31 @@ def _moves(int8: int | None, int16: int | None, **fields: Any) -> Rule:
 
 
 def _layer(int8: int, int16: int, layer: Any, version: Any, **fields: Any) -> Rule:
-    return _row(int8, int16, layer=layer, special_version=version, refuses=layers.refuses, limits=(_FUSED,), **fields)
+    return _row(int8, int16, layer=layer, special_version=version, refuses=layers.refuses, **_FUSING | fields)
 
 
 def _clamp(int8: int, int16: int | None, low: float, high: float) -> Rule:
     return _row(int8, int16, useful_input=(low, high), clamps=True, floor=_RESCALE, channels=channels.first_input)
 
 
-def _sum(int16: int, adds: bool = False) -> Rule:
+def _sum(int16: int, overflow: str, adds: bool = False) -> Rule:
+    ratio = Ratio("max(s_in) / s_out", max, {INT8: 2**19, "uint8": 2**19, INT16: 2**14}, overflow)
     options = {INT16: {"pot_scale_int16": False}}
     return _row(
-        2, int16, data=None, floor=_SUM, options=options, adds=adds, channels=channels.every_input, limits=(_FUSED,)
+        2,
+        int16,
+        data=None,
+        floor=_SUM,
+        ratio=ratio,
+        options=options,
+        adds=adds,
+        channels=channels.every_input,
+        **_FUSING,
     )
+
+
+def _reshape(**fields: Any) -> Rule:
+    return _moves(1, 1, rearranges=True, reshapes=True, channels=channels.reshaped, **fields)
 
 
 def _comparison(int16: int) -> Rule:
@@ -64,10 +92,12 @@ def _product_version(op: Op) -> int:
     return 3 if left * right >= out else 1
 
 
-_FUSED = Limit("a fused activation that only clamps", lambda op: op.activation > Activation.RELU6)
+_FUSED = Limit("a fused activation that only clamps", lambda op: op.activation > Activation.RELU6, effect=SILENT)
+_FUSING: dict[str, Any] = {"fuses": True, "limits": (_FUSED,)}
+_ALWAYS, _IN_INT8 = (INT8, "uint8", INT16), (INT8,)
 _NOT_FUSED = Limit("no fused activation", lambda op: bool(op.activation))
 _RANK_4 = Limit("rank 4 at most", lambda op: len(op.input(0).shape) > 4)
-_FEW_TERMS = Limit("at most 65,536 values in each sum", lambda op: _terms(op) > 65536, (INT16,))
+_FEW_TERMS = Limit("at most 65,536 values in each sum", lambda op: _terms(op) > 65536, (INT16,), SILENT)
 _SOFTMAX_LIMITS = (
     Limit("a positive beta", lambda op: _beta(op) <= 0),
     # Its table stops at exp(-10), so each unlikely class takes a step of probability from the likely ones.
@@ -90,33 +120,34 @@ _QUOTIENT = Floor("s1 / (s2 * s_out) is below 2^14", lambda scales, _: scales[0]
 _RESCALE = Floor("s_in / s_out is below 128", lambda scales, _: scales[0] / 127)
 _PROBABILITY = {INT8: (1 / 256, -128), INT16: (2**-15, 0)}
 _SOFTMAX_INPUT = {INT8: (2**-16, 2**24), INT16: (0, 1.0)}
-_SIGMOID_INPUT = {INT8: (2**-20, INF), INT16: (2**-20, 5.0)}
+_SIGMOID: dict[str, Any] = {"input_scales": {INT8: (2**-20, INF), INT16: (2**-20, 5.0)}, "coarsest_int16_input": 16 / 3}
 
 RULES: dict[str, Rule] = {
     # Weights
     "CONV_2D": _layer(3, 4, layers.convolution, layers.convolution_version, int4_weights=_BOTH),
     "DEPTHWISE_CONV_2D": _layer(3, 5, layers.depthwise, layers.depthwise_version, int4_weights=(INT8,)),
-    "FULLY_CONNECTED": _layer(4, 7, layers.dense, layers.dense_version, int4_weights=_BOTH),
+    "FULLY_CONNECTED": _layer(
+        4, 7, layers.dense, layers.dense_version, int4_weights=_BOTH, limits=(replace(_FUSED, effect=REJECTED),)
+    ),
     "TRANSPOSE_CONV": _layer(2, 3, layers.transposed, layers.transposed_version, data=(2,)),
     # A fixed output encoding
-    "SOFTMAX": _softmax(3, _PROBABILITY, normalizes_rows=True, limits=_SOFTMAX_LIMITS),
+    "SOFTMAX": _softmax(3, _PROBABILITY, normalizes_rows=True, limits=_SOFTMAX_LIMITS, coarsest_int16_input=6.0),
     "LOG_SOFTMAX": _softmax(None, {INT8: (1 / 16, 127)}),
-    "LOGISTIC": _row(2, 3, fixed=_PROBABILITY, input_scales=_SIGMOID_INPUT, useful_input=(-6.4, 6.4)),
-    "TANH": _row(
-        2, 3, fixed={INT8: (1 / 128, 0), INT16: (2**-15, 0)}, input_scales=_SIGMOID_INPUT, useful_input=(-3.2, 3.2)
-    ),
+    "LOGISTIC": _row(2, 3, fixed=_PROBABILITY, useful_input=(-6.4, 6.4), **_SIGMOID),
+    "TANH": _row(2, 3, fixed={INT8: (1 / 128, 0), INT16: (2**-15, 0)}, useful_input=(-3.2, 3.2), **_SIGMOID),
     "L2_NORMALIZATION": _row(2, None, fixed={INT8: (1 / 128, 0)}, limits=(_RANK_4, _NOT_FUSED)),
     # Arithmetic
-    "ADD": _sum(3, adds=True),
-    "SUB": _sum(5),
+    "ADD": _sum(3, ABORTS, adds=True),
+    "SUB": _sum(5, SILENT),
     "MUL": _row(
         2,
         4,
         data=None,
         floor=_PRODUCT,
         special_version=_product_version,
+        ratio=Ratio("s1 * s2 / s_out", math.prod, {INT8: 2**15, "uint8": 2**15, INT16: 2}, SILENT),
         channels=channels.first_factor,
-        limits=(_FUSED,),
+        **_FUSING,
     ),
     "DIV": _row(
         1,
@@ -128,7 +159,13 @@ RULES: dict[str, Rule] = {
         channels=channels.numerator,
         limits=(_FUSED,),
     ),
-    "SQUARED_DIFFERENCE": _row(2, None, data=None, floor=_SQUARES),
+    "SQUARED_DIFFERENCE": _row(
+        2,
+        None,
+        data=None,
+        floor=_SQUARES,
+        ratio=Ratio("max(s_in)^2 / s_out", lambda s: max(s) ** 2, {INT8: 4096}, ABORTS),
+    ),
     "BATCH_MATMUL": _row(
         2,
         3,
@@ -146,7 +183,13 @@ RULES: dict[str, Rule] = {
     "RELU_N1_TO_1": _clamp(1, None, -1, 1),
     "RELU_0_TO_1": _clamp(1, None, 0, 1),
     "LEAKY_RELU": _row(1, 2, floor=_RESCALE, channels=channels.first_input),
-    "HARD_SWISH": _row(1, None, floor=_RESCALE, useful_input=(-3, INF)),
+    "HARD_SWISH": _row(
+        1,
+        None,
+        floor=_RESCALE,
+        useful_input=(-3, INF),
+        ratio=Ratio("s_in / s_out", max, {INT8: 128, "uint8": 128}, REJECTED),
+    ),
     "ELU": _row(1, None, useful_input=(-6.4, INF)),
     "GELU": _row(2, 1, useful_input=(-3.6, INF)),
     "ABS": _row(2, 3, floor=_RESCALE, channels=channels.first_input),
@@ -167,51 +210,72 @@ RULES: dict[str, Rule] = {
     "RANK": _row(1, 1, Scales.IGNORED),
     # One encoding throughout
     "AVERAGE_POOL_2D": _row(2, 3, Scales.SHARED, limits=(_FEW_TERMS,), channels=channels.first_input),
-    "RESIZE_BILINEAR": _row(2, 4, Scales.SHARED, channels=channels.first_input),
-    "BATCH_TO_SPACE_ND": _moves(2, 4, channels=channels.first_input),
+    "RESIZE_BILINEAR": _row(2, 4, Scales.SHARED, channels=channels.first_input, checks_sharing=_IN_INT8),
+    "BATCH_TO_SPACE_ND": _moves(2, 4, channels=channels.first_input, checks_sharing=_ALWAYS),
     "BROADCAST_TO": _moves(3, 3, channels=channels.first_input),
-    "CONCATENATION": _moves(2, 3, data=None, joins=True, channels=channels.concatenated),
-    "DEPTH_TO_SPACE": _moves(1, None),  # upstream says 2, which the reference kernels of LiteRT 2.3 refuse
+    "CONCATENATION": _moves(2, 3, data=None, joins=True, channels=channels.concatenated, checks_sharing=_IN_INT8),
+    "DEPTH_TO_SPACE": _moves(1, None, highest_reference_version=1, checks_sharing=_IN_INT8),  # upstream says 2
     "DYNAMIC_UPDATE_SLICE": _moves(1, 4, data=(0, 1)),
     "EMBEDDING_LOOKUP": _moves(1, 1, data=(1,), looks_up=True),
-    "EXPAND_DIMS": _moves(1, 1, rearranges=True, channels=channels.reshaped),
-    "FILL": _moves(3, 3, data=(1,)),
+    "EXPAND_DIMS": _reshape(checks_sharing=_ALWAYS),
+    "FILL": _moves(3, 3, data=(1,), checks_sharing=_ALWAYS),
     "GATHER": _moves(2, 4, looks_up=True),
     "GATHER_ND": _moves(1, 3),
     "MATRIX_SET_DIAG": _moves(1, 1, data=None),
     "MAXIMUM": _moves(2, 4, data=None, bounds=True, channels=channels.every_input),
-    "MAX_POOL_2D": _moves(2, 3, channels=channels.first_input),
+    "MAX_POOL_2D": _moves(2, 3, channels=channels.first_input, checks_sharing=_IN_INT8),
     "MINIMUM": _moves(2, 4, data=None, bounds=True, channels=channels.every_input),
-    "MIRROR_PAD": _moves(2, 3),
-    "PACK": _moves(2, 3, data=None, joins=True),
-    "PAD": _moves(2, 3, channels=channels.padded),
-    "PADV2": _moves(2, 3, data=(0, 2), channels=channels.padded),
-    "REDUCE_MAX": _moves(2, 3, channels=channels.reduced),
-    "REDUCE_MIN": _moves(2, 3, channels=channels.reduced),
-    "RESHAPE": _moves(1, 1, rearranges=True, channels=channels.reshaped),
+    "MIRROR_PAD": _moves(2, 3, checks_sharing=_ALWAYS),
+    "PACK": _moves(2, 3, data=None, joins=True, checks_sharing=_ALWAYS),
+    "PAD": _moves(2, 3, channels=channels.padded, checks_sharing=_IN_INT8),
+    "PADV2": _moves(2, 3, data=(0, 2), channels=channels.padded, checks_sharing=_IN_INT8),
+    "REDUCE_MAX": _moves(2, 3, channels=channels.reduced, checks_sharing=_ALWAYS),
+    "REDUCE_MIN": _moves(2, 3, channels=channels.reduced, checks_sharing=_ALWAYS),
+    "RESHAPE": _reshape(),
     "RESIZE_NEAREST_NEIGHBOR": _moves(2, 4, channels=channels.first_input),
     "REVERSE_SEQUENCE": _moves(None, 1),
     "REVERSE_V2": _moves(3, 1),
     "SELECT": _moves(1, 1, data=(1, 2)),
     "SELECT_V2": _moves(1, 1, data=(1, 2)),
-    "SLICE": _moves(2, 4),
-    "SPACE_TO_BATCH_ND": _moves(2, 4, channels=channels.first_input),
-    "SPACE_TO_DEPTH": _moves(2, None),
+    "SLICE": _moves(2, 4, checks_sharing=_IN_INT8),
+    "SPACE_TO_BATCH_ND": _moves(2, 4, channels=channels.first_input, checks_sharing=_ALWAYS),
+    "SPACE_TO_DEPTH": _moves(2, None, checks_sharing=_IN_INT8),
     "SPARSE_TO_DENSE": _moves(3, None, data=(2, 3)),
-    "SPLIT": _moves(2, 4, data=(1,)),
+    "SPLIT": _moves(2, 4, data=(1,), checks_sharing=_IN_INT8),
     "SPLIT_V": _moves(2, 1),
-    "SQUEEZE": _moves(1, 1, rearranges=True, channels=channels.reshaped),
-    "STRIDED_SLICE": _moves(2, 1),
-    "TILE": _moves(2, 1),  # upstream says 3, which the reference kernels of LiteRT 2.3 refuse
+    "SQUEEZE": _reshape(),
+    "STRIDED_SLICE": _moves(2, 1, highest_reference_version=4, checks_sharing=_IN_INT8),
+    "TILE": _moves(2, 1, highest_reference_version=2),  # upstream says 3
     "TOPK_V2": _moves(2, 3),
-    "TRANSPOSE": _moves(2, 5, rearranges=True, channels=channels.transposed),
-    "UNPACK": _moves(2, 4),
+    "TRANSPOSE": _moves(2, 5, rearranges=True, channels=channels.transposed, checks_sharing=_IN_INT8),
+    "UNPACK": _moves(2, 4, checks_sharing=_ALWAYS),
     # State and control flow
-    "UNIDIRECTIONAL_SEQUENCE_LSTM": _row(1, None, recurrent=True, limits=recurrent.LSTM_LIMITS),
+    "UNIDIRECTIONAL_SEQUENCE_LSTM": _row(
+        1, None, recurrent=True, limits=recurrent.LSTM_LIMITS, highest_reference_version=3
+    ),
     "LSTM": _row(1, None, recurrent=True, limits=recurrent.LSTM_LIMITS),
     "SVDF": _row(3, None, recurrent=True, limits=recurrent.SVDF_LIMITS),
-    "ASSIGN_VARIABLE": _row(1, 1, Scales.COPIED, data=(1,)),
-    "READ_VARIABLE": _row(1, 1, Scales.COPIED, data=()),
+    "ASSIGN_VARIABLE": _row(1, 1, Scales.COPIED, data=(1,), checks_sharing=_IN_INT8),
+    "READ_VARIABLE": _row(1, 1, Scales.COPIED, data=(), checks_sharing=_IN_INT8),
     "IF": _row(1, 1, Scales.COPIED, data=None),
     "WHILE": _row(1, 1, Scales.COPIED, data=None),
 }
+
+# What is in neither table is left to the real runtime.
+UNUSABLE: dict[str, Unusable] = {
+    **dict.fromkeys(("SQUARE", "POW", "SIN", "COS", "FLOOR", "CEIL", "ROUND", "SIGN"), Unusable()),
+    **dict.fromkeys(("L2_POOL_2D", "LOCAL_RESPONSE_NORMALIZATION", "CONV_3D"), Unusable()),
+    **dict.fromkeys(("FLOOR_DIV", "FLOOR_MOD"), Unusable(SILENT, Ignores.ENCODING)),
+    **dict.fromkeys(("SCATTER_ND", "MATRIX_DIAG"), Unusable(SILENT, Ignores.ZERO_POINT)),
+    **dict.fromkeys(("ADD_N", "CUMSUM", "ZEROS_LIKE"), Unusable(REJECTED, Ignores.ZERO_POINT)),
+    "NEG": Unusable(SILENT, Ignores.RESCALING),
+}
+
+RESHAPES = frozenset(kind for kind, rule in RULES.items() if rule.reshapes)
+FUSING = frozenset(kind for kind, rule in RULES.items() if rule.fuses)
+
+
+def layer_of(op: Op) -> Layer | None:
+    """Where a layer has its operands, whatever their types."""
+    rule = RULES.get(op.kind)
+    return rule.layer(op) if rule and rule.layer else None

@@ -1,9 +1,7 @@
 """The four .tflite operators with weights: their layouts, and the options that change their version."""
 
 from calibrate.rules.layer import Layer, Window
-from qtools.graph import Op
-
-_SAME = 0
+from qtools.graph import SAME, Op
 
 
 def convolution(op: Op) -> Layer:
@@ -59,6 +57,6 @@ def _window(op: Op, transposed: bool = False) -> Window:
     return Window(
         (options.get("stride_h", 1), options.get("stride_w", 1)),
         (options.get("dilation_h_factor", 1), options.get("dilation_w_factor", 1)),
-        None if options.get("padding", _SAME) == _SAME else (0, 0),
+        None if options.get("padding", SAME) == SAME else (0, 0),
         transposed,
     )

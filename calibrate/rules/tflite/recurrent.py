@@ -1,6 +1,6 @@
 """The operands of the .tflite operators that keep state inside: both LSTMs and SVDF."""
 
-from calibrate.rules.rule import Limit
+from calibrate.rules.rule import SILENT, Limit
 from qtools.graph import Activation, Op
 
 # An LSTM's inputs. The tuples follow the gates: input, forget, cell, output.
@@ -47,7 +47,7 @@ def _drops_peepholes(op: Op) -> bool:
 _PLAIN_OPERANDS = Limit("constant float32 weights and a variable state", _weights_vary)
 LSTM_LIMITS = (
     _PLAIN_OPERANDS,
-    Limit("the TANH activation", lambda op: op.activation != Activation.TANH),
+    Limit("the TANH activation", lambda op: op.activation != Activation.TANH, effect=SILENT),
     Limit("full recurrent matrices", lambda op: bool(op.options.get("diagonal_recurrent_tensors"))),
     Limit("as many outputs as cells when there are peepholes", _drops_peepholes),
 )

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from calibrate.rules import table_for
+from calibrate.rules.tflite import layer_of
 from calibrate.runtime import RuntimeFailure, Session, litert
 from calibrate.runtime.circle.norms import decompose_norms
 from calibrate.runtime.signs import FlippedSession, flipped
@@ -12,8 +12,7 @@ from qtools.graph import Model
 def open_session(model: Model, content: bytes | None = None) -> Session:
     model = replace(model.copy(), format="tflite")
     decompose_norms(model)
-    table = table_for("tflite")
-    weights = [op.input(rule.layer(op).weights) for op in model.ops() if (rule := table.get(op)) and rule.layer]
+    weights = [op.input(layer.weights) for op in model.ops() if (layer := layer_of(op))]
     unsigned = {t.name: t.quantization for t in weights if t.dtype == "uint8" and t.quantization and t.is_quantized}
     # LiteRT's uint8 kernels are few and know no channel scales; its int8 ones want symmetric weights.
     if all((quantization.zero_point == 128).all() for quantization in unsigned.values()) and _is_unsigned(model):

@@ -8,13 +8,7 @@ import numpy as np
 
 from qtools.dtypes import integer_limits
 from qtools.formats.onnx.shapes import is_static, rank_of, shaped
-from qtools.graph import Activation, Graph, Op, Tensor
-
-CLAMPS: dict[int, tuple[float, float]] = {
-    Activation.RELU: (0.0, np.inf),
-    Activation.RELU_N1_TO_1: (-1.0, 1.0),
-    Activation.RELU6: (0.0, 6.0),
-}
+from qtools.graph import CLAMPS, Activation, Graph, Op, Tensor
 
 
 def lower(graph: Graph) -> Graph:

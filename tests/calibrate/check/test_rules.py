@@ -7,10 +7,11 @@ import pytest
 
 from calibrate.check import lint
 from calibrate.runtime import RuntimeFailure, open_session
-from calibrate.runtime.runnable import to_real, to_stored
+from calibrate.runtime.runnable import to_stored
 from calibrate.runtime.workers import Workers
 from qtools.formats import read_model, write_model
 from qtools.graph import Tensor
+from qtools.graph.encoding import real_values
 from tests.calibrate.check.broken import BROKEN, HEALTHY, N, S
 from tests.support import run_litert
 
@@ -41,7 +42,7 @@ def steps_off(model, kernels):
     """Runs in a child process. Yields the largest error, in output steps."""
     graph, rng = model.graphs[0], np.random.default_rng(0)
     data = {
-        t.name: to_real(rng.integers(-120, 120, (4, *t.shape)) * (200 if t.dtype == "int16" else 1), t).astype("f4")
+        t.name: real_values(t, rng.integers(-120, 120, (4, *t.shape)) * (200 if t.dtype == "int16" else 1)).astype("f4")
         for t in graph.inputs
     }
     content, output = write_model(model), graph.outputs[0]
@@ -49,7 +50,7 @@ def steps_off(model, kernels):
         if kernels == "tflm":
             session = open_session(read_model(content), "tflm", content)
             feeds = ({t.name: to_stored(data[t.name][n], t) for t in graph.inputs} for n in range(4))
-            got = np.concatenate([to_real(session.run(feed)[0], output) for feed in feeds])
+            got = np.concatenate([real_values(output, session.run(feed)[0]) for feed in feeds])
         else:
             got = run_litert(content, data, kernels)[0]
     except (RuntimeError, ValueError) as error:
@@ -58,7 +59,7 @@ def steps_off(model, kernels):
     if not output.is_quantized:
         yield 100 * np.abs(wanted - got).max() / max(np.abs(wanted).max(), 1)
         return
-    ends = to_real(np.array([np.iinfo(output.dtype).min, np.iinfo(output.dtype).max]), output)
+    ends = real_values(output, np.array([np.iinfo(output.dtype).min, np.iinfo(output.dtype).max]))
     finer = 16 if output.dtype == "int16" else 1
     yield np.abs(np.nan_to_num(wanted).clip(*ends) - got).max() / output.quantization.scale[0] / finer
 

@@ -4,9 +4,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from calibrate import calibrate
-from calibrate.collect.statistics import BINS, Histogram
+from calibrate.collect.statistics import BINS
 from calibrate.methods import ranges
 from calibrate.methods.outliers import find_outliers
+from calibrate.methods.ranges import Histogram
 from calibrate.options import CHOICES
 from qtools import dequantize, quantize, scale_and_zero_point
 from tests.calibrate.support import cnn, imbalanced

@@ -8,7 +8,7 @@ import pytest
 from calibrate.plan import Scheme, make_plan
 from calibrate.plan.records import op_name
 from calibrate.rewrite import rewrite
-from calibrate.rules import table_for
+from calibrate.targets import target_for
 from qtools.errors import InputError
 from qtools.graph import Op, Tensor
 from tests.calibrate.rules.cases import CASES, SHAPE, model_of, other, positive, reshape
@@ -86,7 +86,7 @@ def test_custom_operator_stays_float_with_its_options():
     b.ops.append(Op("CUSTOM", [first], [inside], custom_code="Mine", custom_options=b"abc"))
     model = model_of(b, b.conv(inside, 4))
     ranges = {tensor.name: (-3, 3) for tensor in model.tensors() if not tensor.is_constant}
-    ops = rewrite(make_plan(model, table_for("tflite"), ranges, Scheme(io="int8"))).model.graphs[0].ops
+    ops = rewrite(make_plan(model, target_for("tflite").table, ranges, Scheme(io="int8"))).model.graphs[0].ops
     assert [op.label for op in ops] == ["CONV_2D", "DEQUANTIZE", "Mine", "QUANTIZE", "CONV_2D"]
     assert ops[2].custom_options == b"abc"
 
@@ -198,4 +198,4 @@ def test_int4_weights_where_there_is_a_kernel(target, activations, kinds, per_ch
 
 @pytest.mark.parametrize("target", ["litert", "tflm", "ethos-u"])
 def test_a_table_can_be_sent_to_another_process(target):
-    assert pickle.loads(pickle.dumps(table_for("tflite", target))) is table_for("tflite", target)
+    assert pickle.loads(pickle.dumps(target_for("tflite", target).table)) is target_for("tflite", target).table

@@ -5,7 +5,7 @@ import pytest
 
 from calibrate.plan import Scheme, make_plan
 from calibrate.rewrite import rewrite
-from calibrate.rules import table_for
+from calibrate.targets import target_for
 from tests.calibrate.rules.cases import CASES, RELU, SHAPE, TANH, case_model, model_of, other, positive
 from tests.calibrate.rules.support import HAS_TFLM, isolated, needs_tflm, quantize, run
 from tests.support import KERNELS, VALID, Builder
@@ -93,7 +93,10 @@ def test_layer_without_a_bias_and_with_a_stale_bias_type(kind, width):
     layer.inputs.pop()
     layer.options |= {} if kind == "DEPTHWISE_CONV_2D" else {"quantized_bias_type": 2}
     plan = make_plan(
-        model, table_for("tflite"), {t.name: (-4, 4) for t in model.tensors() if not t.is_constant}, Scheme(width)
+        model,
+        target_for("tflite").table,
+        {t.name: (-4, 4) for t in model.tensors() if not t.is_constant},
+        Scheme(width),
     )
     twin = rewrite(plan).twins[layer]
     assert not twin.options.get("quantized_bias_type")

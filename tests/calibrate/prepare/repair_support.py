@@ -7,15 +7,15 @@ from calibrate.context import Job
 from calibrate.data import load_samples
 from calibrate.options import Options
 from calibrate.prepare import repair, to_float
-from calibrate.rules import table_for
 from calibrate.runtime.workers import Workers
+from calibrate.targets import target_for
 from qtools.formats import read_model, write_model
 from tests.support import run_litert, worst_sqnr
 
 
 def job_for(model, data, **options):
     options = Options(effort="fast", **options)
-    return Job(options, table_for("tflite", options.target), load_samples(data, model), Workers(1))
+    return Job(options, target_for("tflite", options.target).table, load_samples(data, model), Workers(1))
 
 
 def repaired(content, data, tolerance=1e-4, **options):

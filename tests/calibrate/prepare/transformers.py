@@ -6,8 +6,8 @@ from calibrate.context import Job
 from calibrate.data import load_samples
 from calibrate.options import Options
 from calibrate.refine.outliers import prepare_transformer
-from calibrate.rules import table_for
 from calibrate.runtime.workers import Workers
+from calibrate.targets import target_for
 from qtools.formats import read_model, write_model
 from tests.support import worst_sqnr
 
@@ -115,7 +115,7 @@ def pre_norm(b, outlier=1.0, loud=False, spelling=plain):
 def prepared(content, data, **options):
     """The rewritten model and the notes on it, having checked that it computes the same."""
     model, settings = read_model(content), Options(**options)
-    job = Job(settings, table_for("tflite", settings.target), load_samples(data, model), Workers(1))
+    job = Job(settings, target_for("tflite", settings.target).table, load_samples(data, model), Workers(1))
     prepare_transformer(model, job)
     assert worst_sqnr(content, write_model(model), data) > 100
     return model, " ".join(job.notes)

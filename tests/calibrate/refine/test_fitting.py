@@ -7,7 +7,7 @@ from calibrate import calibrate
 from calibrate.methods.gptq import Inputs
 from calibrate.options import STEPS
 from calibrate.refine.fitting.patches import Patches
-from calibrate.rules import table_for
+from calibrate.targets import target_for
 from qtools.formats import read_model
 from tests.support import SAME, VALID, Builder, run_litert
 
@@ -42,7 +42,7 @@ def case(request):
 
 def as_product(b, y, data):
     op, inputs = b.ops[0], list(data[:, None])
-    layer = table_for("tflite").layer(op)
+    layer = target_for("tflite").table.layer(op)
     patches = Patches.choose(b.model(y), op, layer, inputs, 10**9).gather(inputs)
     matrix = layer.matrix(op.input(1).values)
     assert np.array_equal(layer.from_matrix(matrix, op.input(1).shape), op.input(1).values)
@@ -70,7 +70,7 @@ def test_the_rounded_weights_reach_the_file(case, always_refined):
     b, y, data = case
     result = calibrate(b.bytes(y), data[:60], skip=set(STEPS) - {"rounding"})
     op = next(op for op in read_model(result.model).ops() if op.kind == b.ops[0].kind)
-    (unseen, exact), layer = as_product(b, y, data[150:]), table_for("tflite").layer(b.ops[0])
+    (unseen, exact), layer = as_product(b, y, data[150:]), target_for("tflite").table.layer(b.ops[0])
     scales = op.input(1).quantization.scale.reshape(layer.groups, -1, 1)
     plain_scales = np.abs(exact).max(-1, keepdims=True) / 127
     stored, nearest = layer.matrix(op.input(1).values) * scales, np.rint(exact / plain_scales) * plain_scales

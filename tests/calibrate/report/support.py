@@ -6,7 +6,7 @@ import numpy as np
 
 from calibrate.plan import Scheme, make_plan
 from calibrate.rewrite import rewrite
-from calibrate.rules import table_for
+from calibrate.targets import target_for
 from qtools.formats import read_model, write_model
 from qtools.graph import Quantization
 from tests.support import Builder, run_litert
@@ -22,7 +22,7 @@ def plainly_quantized(content, data, io="float32", **scheme):
     graph.outputs, probe.signatures = [op.outputs[0] for op in graph.ops], []
     values = dict(zip((t.name for t in graph.outputs), run_litert(write_model(probe), data), strict=True)) | data
     ranges = {name: (float(found.min()), float(found.max())) for name, found in values.items()}
-    return write_model(rewrite(make_plan(model, table_for("tflite"), ranges, Scheme(io=io, **scheme))).model)
+    return write_model(rewrite(make_plan(model, target_for("tflite").table, ranges, Scheme(io=io, **scheme))).model)
 
 
 def small_cnn(names=("first", "second", "out")):

@@ -7,7 +7,7 @@ from ai_edge_litert.interpreter import Interpreter
 from calibrate.collect.recurrent import inner_ranges
 from calibrate.collect.recurrent.replay import Replay
 from calibrate.plan.records import op_name
-from calibrate.rules import table_for
+from calibrate.targets import target_for
 from qtools.formats import write_model
 from qtools.graph import Graph, Model, Signature
 from tests.calibrate.rules.cases import (
@@ -96,7 +96,9 @@ def test_lstm_that_the_kernel_gets_wrong_stays_float(options):
 
 @pytest.mark.parametrize("name", ["cifg", "peephole", "projection", "layer norm"])
 def test_micro_has_only_the_plain_lstm(name):
-    assert "no peephole" in table_for("tflite", "tflm").objection(lstm_model(**LSTMS[name])[0].graphs[0].ops[0], "int8")
+    assert "no peephole" in target_for("tflite", "tflm").table.objection(
+        lstm_model(**LSTMS[name])[0].graphs[0].ops[0], "int8"
+    )
 
 
 @needs_tflm
@@ -107,7 +109,7 @@ def test_integer_lstm_on_tflite_micro(name):
 
 def test_nothing_runs_without_a_recurrent_layer():
     class OnlyATable:
-        table = table_for("tflite")
+        table = target_for("tflite").table
 
     assert inner_ranges(OnlyATable(), case_model("CONV_2D")[0], range(4)) == {}
 

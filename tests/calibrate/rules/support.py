@@ -14,10 +14,10 @@ from calibrate.data import load_samples
 from calibrate.options import Options
 from calibrate.plan import Plan, Scheme, make_plan
 from calibrate.rewrite import rewrite
-from calibrate.rules import table_for
 from calibrate.runtime.isolation import Child
 from calibrate.runtime.runnable import Runnable
 from calibrate.runtime.workers import Workers
+from calibrate.targets import target_for
 from qtools.formats import read_model, write_model
 from qtools.graph import Model
 from qtools.graph.edit import name_uniquely
@@ -61,7 +61,7 @@ class _InProcess(Workers):
 def quantize(model, data, target="litert", table=None, ranges=None, **scheme):
     name_uniquely(model)
     samples, workers = load_samples(data, model), _InProcess(1)
-    job = Job(Options(target=target), table or table_for("tflite", target), samples, workers)
+    job = Job(Options(target=target), table or target_for("tflite", target).table, samples, workers)
     runnable, indices = Runnable(model, feedback=scheme.get("feedback", {})), range(len(samples))
     measured = collect_extremes(runnable, job.table, samples, indices, workers).ranges()
     plan = make_plan(model, job.table, measured | inner_ranges(job, model, indices) | (ranges or {}), Scheme(**scheme))

@@ -6,9 +6,9 @@ from importlib.metadata import version
 import numpy as np
 import pytest
 
-from calibrate.rules import table_for
 from calibrate.rules.rule import Rule
 from calibrate.rules.tflite import RULES
+from calibrate.targets import target_for
 from qtools.graph import Tensor
 from tests.calibrate.rules.cases import CASES, case_model
 from tests.calibrate.rules.support import needs_tflm, quantize
@@ -21,7 +21,9 @@ BROKEN_ON_REFERENCE = ("ELU", "SUM") if version("ai-edge-litert").startswith("2.
 
 def rows(target):
     return [
-        (kind, precision) for kind, rule in table_for("tflite", target).rules.items() for precision in rule.versions
+        (kind, precision)
+        for kind, rule in target_for("tflite", target).table.rules.items()
+        for precision in rule.versions
     ]
 
 

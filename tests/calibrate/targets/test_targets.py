@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from calibrate import calibrate, targets
-from calibrate.rules import table_for
-from calibrate.rules.targets import LEFT_ON_CPU
 from calibrate.runtime import RuntimeFailure, open_session, vela
 from calibrate.runtime.workers import Workers
+from calibrate.targets import target_for
+from calibrate.targets.ethos_u import LEFT_ON_CPU
 from qtools.errors import QtoolsError
 from qtools.formats import read_model, write_model
 from qtools.formats.flatbuffer.writer import write_flatbuffer
@@ -35,7 +35,8 @@ def files(make):
 
 
 def verify(content, target):
-    return targets.verify_on_target(content, target, Workers(1))
+    verified = targets.TARGETS[target].verify(content, Workers(1))
+    return list(verified.notes), list(verified.warnings)
 
 
 @needs_tflm
@@ -78,7 +79,7 @@ def test_vela_takes_a_whole_classifier_even_when_int4_is_asked_for():
 def test_vela_compiles_every_row_and_what_it_leaves_stays_integer(activations):
     b = Builder()
     x, results = b.input("x", SHAPE), []
-    for kind in sorted(table_for("tflite", "ethos-u").rules.keys() - {"WHILE", "IF", "READ_VARIABLE"}):
+    for kind in sorted(target_for("tflite", "ethos-u").table.rules.keys() - {"WHILE", "IF", "READ_VARIABLE"}):
         result = CASES[kind](b, x)
         results += result if isinstance(result, list) else [result]
         if results[-1].dtype == "bool":
@@ -89,7 +90,7 @@ def test_vela_compiles_every_row_and_what_it_leaves_stays_integer(activations):
     assert "float32" not in quantized.precisions()
     left = {op.kind for op in vela.operators_left_on_cpu(quantized.content, vela.U55)}
     assert LEFT_ON_CPU - {"WHILE", "IF"} <= left
-    assert left - {"CALL_ONCE", "VAR_HANDLE", "QUANTIZE"} <= table_for("tflite", "tflm").rules.keys()
+    assert left - {"CALL_ONCE", "VAR_HANDLE", "QUANTIZE"} <= target_for("tflite", "tflm").table.rules.keys()
 
 
 @needs_vela
@@ -105,8 +106,9 @@ def test_a_failed_compile_is_an_error():
 
 
 def test_without_the_tools_the_extra_and_the_cpu_operators_are_named(monkeypatch):
-    monkeypatch.setattr(targets, "find_spec", lambda name: None)
+    for module in (targets.tflm, targets.ethos_u):
+        monkeypatch.setattr(module, "find_spec", lambda name: None)
     content = quantize(*case_model("LOG_SOFTMAX"), "ethos-u", io="int8").content
-    assert targets.verification_runtime("tflm") is None and "[tflm]" in verify(content, "tflm")[1][0]
-    notes, (left, extra) = verify(content, "ethos-u")
-    assert not notes and "LOG_SOFTMAX" in left and "[ethos-u]" in extra
+    micro, npu = (targets.TARGETS[name].verify(content, Workers(1)) for name in ("tflm", "ethos-u"))
+    assert targets.TARGETS["tflm"].runtime is None and "[tflm]" in micro.missing_tool
+    assert not npu.notes and "LOG_SOFTMAX" in npu.warnings[0] and "[ethos-u]" in npu.missing_tool

@@ -1,0 +1,74 @@
+"""Arm's Ethos-U NPUs. What Vela leaves on the CPU runs on TFLite Micro; the NPU itself cannot be run here."""
+
+from collections import defaultdict
+from dataclasses import replace
+from importlib.util import find_spec
+
+from calibrate.rules.rule import FLOAT, INT8, INT16, Rule, Table
+from calibrate.rules.tflite import RESHAPES, RULES
+from calibrate.runtime import vela
+from calibrate.runtime.workers import Workers
+from calibrate.targets import tflm
+from calibrate.targets.target import Target, Verification, how_to_install
+from qtools.formats import read_model
+from qtools.graph import Op
+from qtools.text import counted, shorten
+
+_NAMED = 3  # operators of each kind
+_NPU_ONLY, _NPU_ONLY_INT8 = ("EXP", "LOG"), ("GELU", "RELU_0_TO_1", "RELU_N1_TO_1", "TILE")
+
+# What Vela leaves on the CPU whatever the shapes, for the Ethos-U55.
+LEFT_ON_CPU = frozenset((
+    "ARG_MIN", "ASSIGN_VARIABLE", "BATCH_TO_SPACE_ND", "BROADCAST_TO", "CALL_ONCE", "DEPTH_TO_SPACE", "DIV",
+    "DYNAMIC_UPDATE_SLICE", "EMBEDDING_LOOKUP", "EQUAL", "FILL", "GATHER", "GATHER_ND", "GREATER", "GREATER_EQUAL",
+    "IF", "L2_NORMALIZATION", "LESS", "LESS_EQUAL", "LOG_SOFTMAX", "NOT_EQUAL", "READ_VARIABLE", "REVERSE_V2",
+    "SELECT_V2", "SHAPE", "SPACE_TO_BATCH_ND", "SPACE_TO_DEPTH", "SVDF", "VAR_HANDLE", "WHILE",
+))  # fmt: skip
+
+
+def _rules() -> dict[str, Rule]:
+    """int4 weights and an int16 PRELU fail Vela's whole compile, as does a reshape that changes the encoding."""
+    rules = {kind: replace(rule, int4_weights=()) for kind, rule in tflm.TABLE.rules.items()}
+    rules |= {kind: replace(rules[kind], checks_sharing=(INT8, "uint8", INT16)) for kind in RESHAPES}
+    rules |= {kind: RULES[kind] for kind in (*_NPU_ONLY, "SOFTMAX")}
+    return rules | tflm.only_int8(RULES, (*_NPU_ONLY_INT8, "PRELU"))
+
+
+TABLE = Table("Ethos-U with TFLite Micro", f"{__name__}:TABLE", _rules(), tflm.TABLE.unusable)
+
+
+class EthosU(Target):
+    name, table, is_micro, has_npu = "ethos-u", TABLE, True, True
+
+    def verify(self, content: bytes, workers: Workers) -> Verification:
+        model = read_model(content)
+        warnings = list(tflm.interface_warnings(model))
+        if not find_spec("ethosu"):
+            left = [op for op in model.ops() if op.kind in LEFT_ON_CPU or any(t.dtype == FLOAT for t in op.operands)]
+            warnings += _cpu_warning("Vela will leave", left)
+            return Verification((), tuple(warnings), how_to_install("Vela", "ethos-u"))
+        accelerator = vela.U55  # the narrowest
+        if flags := [t.name for graph in model.graphs for t in [*graph.inputs, *graph.outputs] if t.dtype == "bool"]:
+            accelerator = vela.U85
+            warnings.append(
+                "This model compiles for the Ethos-U85 but not the U55, where Vela fails on a bool that enters or "
+                f"leaves a subgraph, as {shorten(flags[0])!r} does."
+            )
+        left = vela.operators_left_on_cpu(content, accelerator)
+        note = f"Compiled by Vela for {accelerator}" + ("." if left else ": every operator is on the NPU.")
+        if stranded := sorted({op.kind for op in left} & (TABLE.rules.keys() - tflm.TABLE.rules.keys())):
+            warnings.append(
+                f"TFLite Micro has no integer kernel for {', '.join(stranded)}, which Vela left on the CPU."
+            )
+        return Verification((note,), (*warnings, *_cpu_warning("Vela left", left)))
+
+
+def _cpu_warning(verb: str, ops: list[Op]) -> list[str]:
+    names: dict[str, list[str]] = defaultdict(list)
+    for op in ops:
+        names[op.label].append(repr(shorten(op.outputs[0].name, 40)) if op.outputs else "no output")
+    kinds = (
+        f"{kind} ({', '.join(found[:_NAMED])}{f' and {len(found) - _NAMED} more' * (len(found) > _NAMED)})"
+        for kind, found in names.items()
+    )
+    return [f"{verb} {counted(len(ops), 'operator')} on the CPU: {'; '.join(kinds)}."] if ops else []

@@ -1,0 +1,35 @@
+"""What the calibrator asks of the runtime that a result is made for."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from calibrate.rules.rule import Table
+from calibrate.runtime.workers import Workers
+
+
+@dataclass(frozen=True)
+class Verification:
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    missing_tool: str | None = None  # how to install what would have verified it
+
+
+@dataclass(frozen=True)
+class Target:
+    name: ClassVar[str]
+    table: ClassVar[Table]
+    is_micro: ClassVar[bool] = False  # it runs TFLite Micro: fixed shapes, and by default an integer interface
+    has_npu: ClassVar[bool] = False
+
+    @property
+    def runtime(self) -> str | None:
+        """The `Runnable.runtime` that results are judged on; None is the format's own."""
+        return None
+
+    def verify(self, content: bytes, workers: Workers) -> Verification:
+        """With the target's own tool, where running the model is not all. Raises a `QtoolsError` if that refuses it."""
+        return Verification()
+
+
+def how_to_install(tool: str, extra: str) -> str:
+    return f"To verify with {tool}, run in the qtools checkout: pip install '.[{extra}]'"
