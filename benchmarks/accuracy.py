@@ -14,7 +14,7 @@ from functools import cache
 from pathlib import Path
 
 from calibrate import calibrate
-from calibrate.load import take_in
+from calibrate.load import load
 from calibrate.options import STEPS, Options
 
 # These steps say so in the summary when they apply; elsewhere, skipping them changes nothing.
@@ -25,7 +25,7 @@ MICRO_SAMPLES = 200  # its kernels are slow
 @cache
 def judge(case):
     options = Options(effort="fast", eval_data=case / "eval.npz")
-    return take_in(case / "model.tflite", case / "calib.npz", options).evaluation
+    return load(case / "model.tflite", case / "calib.npz", options).evaluation
 
 
 @cache

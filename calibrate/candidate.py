@@ -1,36 +1,67 @@
 """Everything that decides one quantized model, in a form that can be varied and built again."""
 
-from collections.abc import Mapping
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from calibrate.context import Job
-from calibrate.dialects import Dialect
+from calibrate.collect.details import add_histograms
+from calibrate.collect.statistics import Statistics
+from calibrate.context import Context
+from calibrate.dialects import dialect_of
 from calibrate.methods.weights import IntegerWeights
-from calibrate.plan import Plan, Scheme, make_plan
+from calibrate.plan import OpConfig, Override, Plan, Scheme, make_plan
+from calibrate.ranges import NEED_HISTOGRAMS, Ranges
+from calibrate.recipe import Choices
 from calibrate.rewrite import Rewritten, rewrite
-from calibrate.rules.rule import INT16
-from qtools.dtypes import Range
+from calibrate.rules.rule import INT8, INT16
 from qtools.formats import write_model
 from qtools.graph import Model, Op
 
 
 @dataclass(frozen=True)
-class Draft:
-    job: Job
-    dialect: Dialect
-    model: Model  # float, repaired and perhaps equalized
+class Candidate:
+    ranges: Ranges  # with the float model and the statistics that they come from
     scheme: Scheme
-    ranges: Mapping[str, Mapping[str, Range]]  # by precision, then tensor: finer steps leave room for wider ranges
+    remarks: tuple[str, ...] = ()
     fitted: Mapping[Op, IntegerWeights] = field(default_factory=dict)  # other layers are rounded to nearest
+
+    @staticmethod
+    def of(context: Context, model: Model, statistics: Statistics, remarks: Iterable[str] = ()) -> Candidate:
+        """Min/max ranges, or those of the named methods, and rounding to nearest."""
+        options = context.options
+        choices = context.recipe.resolve(model, options.activations)
+        default = OpConfig(INT16 if options.activations == INT16 else INT8, options.weights, not options.per_tensor)
+        scheme = Scheme(default, context.io, choices.overrides, choices.pinned, context.feedback)
+        return Candidate(Ranges(context, model, statistics, choices), scheme).with_model(model, statistics, remarks)
+
+    @property
+    def context(self) -> Context:
+        return self.ranges.context
+
+    @property
+    def model(self) -> Model:
+        """Float, and never changed in place."""
+        return self.ranges.model
+
+    @property
+    def statistics(self) -> Statistics:
+        return self.ranges.statistics
+
+    @property
+    def choices(self) -> Choices:
+        return self.ranges.choices
+
+    @property
+    def frozen(self) -> set[str]:
+        """The tensors that the recipe gives values for, which no step may rescale."""
+        return {*self.choices.pinned, *self.ranges.pinned}
 
     @cached_property
     def plan(self) -> Plan:
-        ranges = dict(self.ranges[self.scheme.activations])
-        for name, (precision, _) in self.scheme.precisions.items():
-            if name in ranges:
-                ranges[name] = self.ranges.get(precision, self.ranges[INT16])[name]
-        return make_plan(self.model, self.job.table, ranges, self.scheme)
+        ranges = self.ranges.given(self.scheme.activations, self.scheme.precisions)
+        return make_plan(self.model, self.context.table, ranges, self.scheme)
 
     @cached_property
     def rewritten(self) -> Rewritten:
@@ -39,8 +70,24 @@ class Draft:
     @cached_property
     def content(self) -> bytes:
         """The file to write."""
-        return write_model(self.dialect.export(self.rewritten.model.copy(), self.job.options))
+        return write_model(dialect_of(self.context.format).export(self.rewritten.model.copy(), self.context.options))
 
-    def with_precisions(self, precisions: Mapping[str, tuple[str, str]]) -> "Draft":
-        """The same, with these operators (by `op_name`) in another precision, for the reason given."""
-        return replace(self, scheme=replace(self.scheme, precisions={**self.scheme.precisions, **precisions}))
+    def with_model(self, model: Model, statistics: Statistics, remarks: Iterable[str] = ()) -> Candidate:
+        """For a float model with the same tensors and other values."""
+        if self.context.fitted and not statistics.histograms:
+            names = [name for name, method in self.ranges.methods.items() if method in NEED_HISTOGRAMS]
+            statistics = add_histograms(self.context, model, statistics, names)
+        ranges = replace(self.ranges, model=model, statistics=statistics)
+        return replace(self, ranges=ranges, remarks=(*self.remarks, *remarks), fitted={})
+
+    def with_overrides(self, overrides: Mapping[str, Override]) -> Candidate:
+        """Layers that were fitted to other precisions would cancel errors that are no longer there, so none is kept."""
+        return replace(self, scheme=replace(self.scheme, overrides={**self.scheme.overrides, **overrides}), fitted={})
+
+
+@dataclass(frozen=True)
+class Step:
+    """One way to a better candidate. Where it has nothing to do, it returns the one that it was given."""
+
+    name: str  # as --skip knows it
+    run: Callable[[Candidate], Candidate]

@@ -1,32 +1,42 @@
-"""What every stage of one calibration run shares."""
+"""What every stage of one calibration run shares, and none changes."""
 
-from collections.abc import Collection
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from calibrate.collect.extremes import collect_extremes
 from calibrate.data import Samples
 from calibrate.options import Options
-from calibrate.rules.rule import Table
+from calibrate.recipe import Recipe
+from calibrate.rules.rule import FLOAT, Table
 from calibrate.runtime.runnable import Runnable
 from calibrate.runtime.workers import Shard, Workers
-from qtools.dtypes import Range
+from calibrate.targets import Target
+from qtools.formats import ModelSource
 from qtools.graph import Model
 
-_QUICK_LOOK = 32
+Remarks = list[str]  # sentences for the summary, on what was done to the model
 
 
-@dataclass
-class Job:
+class Caution(str):
+    """A remark that is shown as a warning. Any other is a note."""
+
+
+@dataclass(frozen=True)
+class Context:
     options: Options
-    table: Table
+    target: Target
     samples: Samples
     workers: Workers
-    feedback: dict[str, str] = field(default_factory=dict)  # output tensor -> input tensor
-    notes: list[str] = field(default_factory=list)  # what was done to the model, for the summary
-    warnings: list[str] = field(default_factory=list)
-    bounds: dict[str, Range] = field(default_factory=dict)  # tensors whose values a repair has made irrelevant beyond
-    comparison: dict[str, float | str] | None = None  # the plain model against the refined one
     fitted: Shard = ()  # the samples that anything may be fitted to
+    feedback: Mapping[str, str] = field(default_factory=dict)  # output tensor -> input tensor
+    recipe: Recipe = field(default_factory=Recipe)
+    io: str = FLOAT
+    format: str = "tflite"  # of the user's file, and so of the result
+    source: ModelSource = b""
+    paths: Sequence[object] = ()  # never to be written over
+
+    @property
+    def table(self) -> Table:
+        return self.target.table
 
     def runnable(self, model: Model) -> Runnable:
         return Runnable(model, feedback=self.feedback)
@@ -41,10 +51,3 @@ class Job:
             for group in by_graph.values()
             for position in dict.fromkeys((2 * n + 1) * len(group) // (2 * count) for n in range(count))
         ]
-
-    def quick_ranges(self, model: Model, names: Collection[str]) -> dict[str, Range]:
-        """Min and max of the named tensors on a few samples, for repairs that depend on their size."""
-        indices = self.spread(self.fitted or range(len(self.samples)), _QUICK_LOOK)
-        return collect_extremes(
-            self.runnable(model), self.table, self.samples, indices, self.workers, names=names
-        ).ranges()

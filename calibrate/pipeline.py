@@ -1,16 +1,24 @@
-"""The whole order of work: read, prepare, collect, plan, refine, rewrite, verify."""
+"""The whole order of work."""
 
-from dataclasses import replace
-
+from calibrate.candidate import Step
 from calibrate.data import DataSource
-from calibrate.load import take_in
-from calibrate.load.keywords import takes_keywords_of
+from calibrate.load import load
 from calibrate.options import Options
-from calibrate.refine.measure import measure
-from calibrate.refine.selection import Drafter
+from calibrate.refine.baseline import make_baseline
+from calibrate.refine.clipping import clip_ranges
+from calibrate.refine.duplication import duplicate_channels
+from calibrate.refine.equalization import equalize_channels
+from calibrate.refine.selection import select
 from calibrate.result import Result
-from calibrate.summary import conclude, conclude_recording, refuse_float_operators
+from calibrate.summary import refuse_float_operators, summarize, summarize_recording
+from calibrate.summary.keywords import takes_keywords_of
 from qtools.formats import ModelSource
+
+STEPS = (
+    Step("duplication", duplicate_channels),
+    Step("equalization", equalize_channels),
+    Step("clipping", clip_ranges),
+)
 
 
 @takes_keywords_of(Options)
@@ -22,20 +30,23 @@ def calibrate(model: ModelSource, data: DataSource | None, options: Options) -> 
 
     Raises `qtools.InputError` for wrong input, and `qtools.QtoolsError` if no working model could be made.
     """
-    intake = take_in(model, data, options)
-    job, reference = intake.job, intake.evaluation or intake.reference
-    prepared, statistics = measure(intake)
-    drafter = Drafter(intake, prepared, statistics, intake.recipe.resolve(prepared, job.options.activations))
-    if job.options.record_only:
-        return conclude_recording(drafter)
-    refuse_float_operators(drafter.plain)
-
-    start = drafter.refined() if job.options.steps else drafter.plain
-    draft = drafter.settle(start)
-    if not job.options.has_goal:
-        return conclude(drafter, draft, reference, None)
+    loaded = load(model, data, options)
+    baseline = refined = make_baseline(loaded)
+    if options.record_only:
+        return summarize_recording(loaded, baseline)
+    refuse_float_operators(baseline)
+    for step in STEPS:
+        if step.name in options.steps:
+            refined = step.run(refined)
+    selection = select(baseline, refined, loaded)
+    if not options.has_goal:
+        return summarize(loaded, selection.candidate, comparison=selection.comparison)
 
     from calibrate.search import meet_goal
 
-    outcome = meet_goal(draft, reference, lambda raised: drafter.settle(replace(start, scheme=raised.scheme)))
-    return conclude(drafter, outcome.draft, reference, outcome)
+    outcome = meet_goal(
+        selection.candidate,
+        loaded.judged_on,
+        lambda overrides: select(baseline, refined.with_overrides(overrides), loaded).candidate,
+    )
+    return summarize(loaded, outcome.candidate, outcome=outcome)

@@ -12,7 +12,7 @@ from typing import Any
 from calibrate.options import CHOICES
 from calibrate.plan.groups import SMALLEST_SCALE
 from calibrate.plan.links import find_links
-from calibrate.plan.records import Plan, op_name, tensor_at
+from calibrate.plan.records import Override, Plan, op_name, tensor_at
 from calibrate.rules.rule import FLOAT, HUGE, INT8, INT16
 from calibrate.targets import target_for
 from qtools.dtypes import Range, integer_limits
@@ -24,7 +24,6 @@ from qtools.text import printable
 Entry = dict[str, Any]
 
 VERSION = 1
-BY_RECIPE = "set by the recipe"
 _KEYS = {
     "operator": ("name", "type", "precision", "method"),
     "tensor": ("name", "range", "scale", "zero_point", "method"),
@@ -36,7 +35,7 @@ _WORDS = {"precision": (INT8, INT16, FLOAT), "method": CHOICES["method"]}
 class Choices:
     """A recipe applied to one model. A tensor is in at most one of the last three."""
 
-    precisions: dict[str, tuple[str, str]] = field(default_factory=dict)  # as `Scheme.precisions`
+    overrides: dict[str, Override] = field(default_factory=dict)  # as `Scheme.overrides`
     pinned: dict[str, tuple[float, int]] = field(default_factory=dict)  # as `Scheme.pinned`
     ranges: dict[str, Range] = field(default_factory=dict)
     methods: dict[str, str] = field(default_factory=dict)
@@ -66,7 +65,9 @@ class Recipe:
         for number, entry in enumerate(self.operators, 1):
             for op in _select(entry, ops, f"{self.source}, [[operator]] {number}"):
                 if "precision" in entry:
-                    choices.precisions[op_name(op)] = (entry["precision"], BY_RECIPE)
+                    choices.overrides[op_name(op)] = Override.to(
+                        entry["precision"], "set by the recipe", by_recipe=True
+                    )
                 if "method" in entry:
                     choices.methods.update({t.name: entry["method"] for t in op.outputs if t.dtype == FLOAT})
         names = [t.name for t in model.tensors() if t.dtype == FLOAT and not t.is_constant]
@@ -112,13 +113,14 @@ def read_recipe(path: PathLike) -> Recipe:
     return Recipe(tuple(document["operator"]), tuple(document["tensor"]), str(path))
 
 
-def recipe_text(precisions: Mapping[str, tuple[str, str]], given: Recipe | None = None) -> str:
-    """The recipe that was given, followed by the other choices in a `Scheme.precisions`, each with its reason."""
+def recipe_text(overrides: Mapping[str, Override], given: Recipe | None = None) -> str:
+    """The recipe that was given, followed by the other choices of a scheme, each with its reason."""
     given = given or Recipe()
     blocks = [f"version = {VERSION}", *(_block("operator", entry) for entry in given.operators)]
-    for name, (precision, reason) in precisions.items():
-        if reason != BY_RECIPE:
-            blocks.append(f"# {printable(reason)}\n" + _block("operator", {"name": name, "precision": precision}))
+    for name, override in overrides.items():
+        if not override.by_recipe:
+            entry = {"name": name, "precision": override.changes["activations"]}
+            blocks.append(f"# {printable(override.reason)}\n" + _block("operator", entry))
     return "\n\n".join([*blocks, *(_block("tensor", entry) for entry in given.tensors)]) + "\n"
 
 

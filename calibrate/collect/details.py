@@ -8,7 +8,7 @@ import numpy as np
 
 from calibrate.collect.probe import Probe, expose
 from calibrate.collect.statistics import BINS, Statistics
-from calibrate.context import Job
+from calibrate.context import Context
 from calibrate.data import Samples
 from calibrate.methods.ranges import Histogram, grid_step
 from calibrate.rules.rule import FLOAT, HUGE
@@ -20,23 +20,23 @@ _ROW_SAMPLES, _GRID_SAMPLES = 48, 4
 _VALUES_COUNTED = 1 << 22  # of one tensor over all samples; a larger one is sampled evenly
 
 
-def add_histograms(job: Job, model: Model, statistics: Statistics, names: Collection[str]) -> Statistics:
+def add_histograms(context: Context, model: Model, statistics: Statistics, names: Collection[str]) -> Statistics:
     """Bins span the extremes that are already known, so counts simply add up."""
     ranges = statistics.ranges()
     spans = {n: ranges[n] for n in names if n in ranges and -HUGE < ranges[n][0] < ranges[n][1] < HUGE}
     if not spans:
         return statistics
-    probe = expose(job.runnable(model), spans)
-    start = partial(_start_counting, probe, job.samples, spans, max(_VALUES_COUNTED // len(job.fitted), 1024))
+    probe = expose(context.runnable(model), spans)
+    start = partial(_start_counting, probe, context.samples, spans, max(_VALUES_COUNTED // len(context.fitted), 1024))
     totals: dict[str, Array] = {}
-    for counts in job.workers.map(start, job.fitted, "Counting values", in_order=probe.runnable.is_stream):
+    for counts in context.workers.map(start, context.fitted, "Counting values", in_order=probe.runnable.is_stream):
         totals.update({name: totals.get(name, 0) + part for name, part in counts.items()})
     found = {name: Histogram(*spans[name], counts[:-1], int(counts[-1])) for name, counts in totals.items()}
     return replace(statistics, histograms=found)
 
 
-def add_row_peaks(job: Job, model: Model, statistics: Statistics) -> Statistics:
-    logits = [op.input(0) for op in model.ops() if (rule := job.table.get(op)) and rule.normalizes_rows]
+def add_row_peaks(context: Context, model: Model, statistics: Statistics) -> Statistics:
+    logits = [op.input(0) for op in model.ops() if (rule := context.table.get(op)) and rule.normalizes_rows]
     extremes = statistics.per_sample()
     logits = [tensor for tensor in logits if tensor.shape and len(extremes.get(tensor.name, [()])[0])]
     single = {
@@ -44,19 +44,19 @@ def add_row_peaks(job: Job, model: Model, statistics: Statistics) -> Statistics:
     }
     lowest = {name: float(extremes[name][1].min()) for name in single}
     if others := {tensor.name for tensor in logits} - single:
-        probe = expose(job.runnable(model), others)
-        start, indices = partial(_start_rows, probe, job.samples), job.spread(job.fitted, _ROW_SAMPLES)
-        for rows in job.workers.map(start, indices, "Measuring softmax rows", in_order=probe.runnable.is_stream):
+        probe = expose(context.runnable(model), others)
+        start, indices = partial(_start_rows, probe, context.samples), context.spread(context.fitted, _ROW_SAMPLES)
+        for rows in context.workers.map(start, indices, "Measuring softmax rows", in_order=probe.runnable.is_stream):
             for name, peak in rows:
                 lowest[name] = min(lowest.get(name, np.inf), peak)
     return replace(statistics, lowest_row_peaks=lowest)
 
 
-def add_grids(job: Job, statistics: Statistics) -> Statistics:
+def add_grids(context: Context, statistics: Statistics) -> Statistics:
     values: dict[str, list[Array]] = {}
-    for sample in job.samples.read(job.spread(job.fitted, _GRID_SAMPLES)):
+    for sample in context.samples.read(context.spread(context.fitted, _GRID_SAMPLES)):
         for name, array in sample.feed.items():
-            if array.dtype == FLOAT and name not in job.feedback.values():
+            if array.dtype == FLOAT and name not in context.feedback.values():
                 values.setdefault(name, []).append(array.ravel())
     steps = {name: grid_step(np.concatenate(parts)) for name, parts in values.items()}
     return replace(statistics, grids={name: step for name, step in steps.items() if step})

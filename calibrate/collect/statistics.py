@@ -43,8 +43,13 @@ class Statistics:
         )
 
     def scaled(self, factors: Mapping[str, Array]) -> "Statistics":
-        """The peaks after channels are multiplied. Nothing else follows from factors, and is left as it was."""
-        return replace(self, peaks=self.peaks | {name: self.peaks[name] * own for name, own in factors.items()})
+        """After channels are multiplied. Only the peaks follow from the factors, so each sample gets the largest."""
+        peaks = {name: self.peaks[name] * own for name, own in factors.items()}
+        lows, highs = self.lows.copy(), self.highs.copy()
+        for column, name in enumerate(self.names):
+            if name in peaks:
+                lows[:, column], highs[:, column] = -peaks[name][0].max(), peaks[name][1].max()
+        return replace(self, lows=lows, highs=highs, peaks=self.peaks | peaks)
 
     def ranges(self) -> dict[str, Range]:
         """Min and max of every tensor that was reached."""

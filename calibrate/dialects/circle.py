@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from calibrate.dialects import tflite
-from calibrate.dialects.tflite import repair, reshape_interface
+from calibrate.dialects.tflite import LOWERINGS, REPAIRS, reshape_interface
 from calibrate.dialects.unsigned import to_unsigned
 from calibrate.options import Options
 from calibrate.rules.tflite import FUSING
@@ -15,7 +15,7 @@ from qtools.graph import Activation, Graph, Model, Op
 from qtools.graph.edit import name_uniquely
 from qtools.graph.splice import reader_counts, replace_ops
 
-__all__ = ["check_options", "export", "repair", "reshape_interface", "to_float"]
+__all__ = ["LOWERINGS", "REPAIRS", "check_options", "export", "reshape_interface", "to_float"]
 
 _TAKE_AN_ACTIVATION = FUSING - {"TRANSPOSE_CONV"}
 _COMMUTE_WITH_A_CLAMP = ("TRANSPOSE", "RESHAPE", "MAX_POOL_2D")

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from calibrate import prepare
-from calibrate.context import Job
+from calibrate.context import Caution, Context, Remarks
 from calibrate.data import DataSource, Samples, load_samples
-from calibrate.dialects import Dialect, dialect_of
+from calibrate.dialects import dialect_of
 from calibrate.load.holdout import split_samples
 from calibrate.options import Options
 from calibrate.recipe import Recipe, read_recipe
@@ -33,26 +33,26 @@ _MEASURED_WHEN_FAST = 12
 
 
 @dataclass(frozen=True)
-class Intake:
-    source: ModelSource
-    format: str  # as read
-    paths: list[object]  # never to be written over
-    dialect: Dialect
+class Loaded:
+    context: Context
     original: Model  # plain float, with the inputs and outputs that the result will have
-    io: str
-    recipe: Recipe
-    job: Job
+    remarks: Remarks
     reference: Reference  # on held-out samples if there are any
     is_held_out: bool
     evaluation: Reference | None
     saved: Saved | None
 
     @property
+    def judged_on(self) -> Reference:
+        return self.evaluation or self.reference
+
+    @property
     def size(self) -> int:
-        return Path(self.source).stat().st_size if isinstance(self.source, str | os.PathLike) else len(self.source)
+        source = self.context.source
+        return Path(source).stat().st_size if isinstance(source, str | os.PathLike) else len(source)
 
 
-def take_in(source: ModelSource, data: DataSource | None, options: Options) -> Intake:
+def load(source: ModelSource, data: DataSource | None, options: Options) -> Loaded:
     if data is None and options.statistics is None:
         raise InputError("Calibration needs samples. Give DATA, or saved --statistics.")
     if data is None and options.eval_data is None and options.has_goal:
@@ -64,56 +64,61 @@ def take_in(source: ModelSource, data: DataSource | None, options: Options) -> I
     recipe = read_recipe(options.recipe) if options.recipe else Recipe()
     original = read_model(source)
     validate(original)
-    format, dialect = original.format, dialect_of(original)
+    format, dialect = original.format, dialect_of(original.format)
     dialect.check_options(options)
     io = options.io or prepare.integer_interface(original) or options.io_type
     if io == "int16" and options.activations != "int16":
         options = replace(options, activations="int16")  # a recalibrated model keeps its interface
-    notes = dialect.to_float(original)
+    remarks = dialect.to_float(original)
     name_uniquely(original)
     saved = None
     if options.statistics:
         from calibrate.load.saved import read_statistics
 
         saved = read_statistics(options.statistics, source)
-        notes = list(saved.notes)
+        remarks = list(saved.notes)
         if saved.model and saved.has_new_interface:
             original = saved.model.copy()
     prepare.fix_input_shapes(original, options.input_shapes)
     feedback = _feedback_tensors(original, options)
 
-    def load(given: DataSource, limit: int | None = None) -> Samples:
+    def read(given: DataSource, limit: int | None = None) -> Samples:
         return load_samples(
             given, original, limit=limit, mean=options.mean, std=options.std, optional=feedback.values()
         )
 
-    samples = Samples([], None, []) if data is None else load(data, options.samples)
-    evaluation = None if options.eval_data is None else load(options.eval_data)
-    if evaluation and options.has_goal:
-        from calibrate.search import check_labels
-
-        check_labels(options, evaluation)
+    samples = Samples([], None, []) if data is None else read(data, options.samples)
+    evaluation = None if options.eval_data is None else read(options.eval_data)
+    if evaluation and options.max_drop is not None and evaluation.labels is None:
+        raise InputError(
+            "--max-drop needs labels, and the --eval data has none. Add an array named 'labels' with each sample's "
+            "class index, or use --min-sqnr."
+        )
     workers = Workers(options.jobs or available_cores(), options.executor, options.progress).for_model(original)
-    warnings = list(dict.fromkeys([*samples.warnings, *(evaluation.warnings if evaluation else [])]))
-    job = Job(options, target_for(original.format, options.target).table, samples, workers, feedback, notes, warnings)
-    job.fitted, held_out = range(len(samples)), []
+    remarks += map(Caution, [*samples.warnings, *(evaluation.warnings if evaluation else [])])
+    target = target_for(original.format, options.target)
+    context = Context(
+        options, target, samples, workers, range(len(samples)), feedback, recipe, io, format, source, paths
+    )
+    held_out: list[int] = []
     if len(samples) and (options.steps or options.has_goal or options.recipe):
-        held_out = split_samples(job, job.runnable(original).is_stream)
-    dialect.reshape_interface(original, job)
-    reference = _reference(job, original, held_out)
+        fitted, held_out, left_out = split_samples(context, context.runnable(original).is_stream)
+        context, remarks = replace(context, fitted=fitted), remarks + left_out
+    remarks += dialect.reshape_interface(original, context)
+    reference = _reference(context, original, held_out)
     on_evaluation = evaluation and Reference.record(reference.runnable, evaluation, range(len(evaluation)), workers)
     is_held_out = bool(held_out) and not (saved and np.isin(held_out, saved.statistics.samples).any())
-    return Intake(
-        source, format, paths, dialect, original, io, recipe, job, reference, is_held_out, on_evaluation or None, saved
-    )
+    return Loaded(context, original, remarks, reference, is_held_out, on_evaluation or None, saved)
 
 
-def _reference(job: Job, model: Model, held_out: list[int]) -> Reference:
-    runnable = job.runnable(model)
-    if not len(job.samples):  # the result is still run once, against nothing
+def _reference(context: Context, model: Model, held_out: list[int]) -> Reference:
+    runnable = context.runnable(model)
+    if not len(context.samples):  # the result is still run once, against nothing
         zeros = _zeros(model)
-        return Reference(runnable, zeros, range(len(zeros)), job.workers, [{}] * len(zeros))
-    return Reference.record(runnable, job.samples, held_out or job.spread(job.fitted, _MEASURED_WHEN_FAST), job.workers)
+        return Reference(runnable, zeros, range(len(zeros)), context.workers, [{}] * len(zeros))
+    return Reference.record(
+        runnable, context.samples, held_out or context.spread(context.fitted, _MEASURED_WHEN_FAST), context.workers
+    )
 
 
 def _zeros(model: Model) -> Samples:

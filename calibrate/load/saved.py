@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from calibrate.collect.statistics import BINS, Statistics
-from calibrate.context import Job
+from calibrate.context import Caution, Context, Remarks
 from calibrate.dialects import dialect_of
 from calibrate.methods.ranges import Histogram
 from calibrate.options import Options
@@ -52,17 +52,17 @@ def fingerprint(source: ModelSource) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def pack_statistics(statistics: Statistics, source: ModelSource, measured: Model, job: Job) -> bytes:
+def pack_statistics(statistics: Statistics, measured: Model, context: Context, remarks: Remarks) -> bytes:
     """A repaired model goes into the file, which then stays usable however the repairs change."""
-    number = {name: index for index, name in enumerate(statistics.names)}
+    source, number = context.source, {name: index for index, name in enumerate(statistics.names)}
     header = {
         "format": FORMAT,
         "version": VERSION,
         "model_sha256": fingerprint(source),
-        "options": {name: getattr(job.options, name) for name in _STEER_REPAIRS},
-        "new_interface": bool(job.options.input_shapes or job.options.split_outputs),
-        "notes": job.notes,
-        "warnings": job.warnings,
+        "options": {name: getattr(context.options, name) for name in _STEER_REPAIRS},
+        "new_interface": bool(context.options.input_shapes or context.options.split_outputs),
+        "notes": [remark for remark in remarks if not isinstance(remark, Caution)],
+        "warnings": [remark for remark in remarks if isinstance(remark, Caution)],
         "names": statistics.names,
         "histograms": {name: [h.low, h.high, h.zeros] for name, h in statistics.histograms.items()},
         "lowest_row_peaks": statistics.lowest_row_peaks,
@@ -100,7 +100,7 @@ def read_statistics(path: PathLike, source: ModelSource) -> Saved:
                 bool(header["new_interface"]),
                 {name: header["options"][name] for name in _STEER_REPAIRS},
                 list(map(str, header["notes"])),
-                list(map(str, header["warnings"])),
+                list(map(Caution, header["warnings"])),
             )
     except InputError:
         raise
@@ -129,6 +129,6 @@ def _model(content: bytes) -> Model | None:
     if not content:
         return None
     model = read_model(content)
-    dialect_of(model).to_float(model)
+    dialect_of(model.format).to_float(model)
     name_uniquely(model)
     return model

@@ -16,7 +16,7 @@ _DAMPING, _DAMPING_WITH_FEW_ROWS = 0.002, 0.6  # shares of the mean variance; th
 _ROWS_TO_REGRESS = 2  # for each column
 
 
-class Inputs:
+class Hessian:
     """The second moments of a layer's input patches [groups, rows, in], which it centres in place.
 
     The last `checked` rows are left out of them, to check a regression on.
@@ -34,15 +34,15 @@ class Inputs:
         variances += variances.mean(1, keepdims=True) * np.float32(damping) + np.float32(1e-6)
         self.factor = _cholesky(covariance.take(self.order, 1).take(self.order, 2))
 
-    def regress(self, shortfall: Array) -> Array:
-        """The change of weights [groups, out, in] that best makes up the outputs' shortfall [groups, rows, out].
+    def regress(self, residual: Array) -> Array:
+        """The change of weights [groups, out, in] that best makes up the outputs' residual [groups, rows, out].
 
         It is taken only as far as it helps the rows that were kept for checking. The rows of one sample are so alike
         that a wide layer would otherwise learn their noise.
         """
         if not self.checking.size or self.rows < _ROWS_TO_REGRESS * self.width:
-            return np.zeros((len(shortfall), shortfall.shape[2], self.width), np.float32)
-        fitted, checked = np.split(shortfall - shortfall.mean(1, keepdims=True), [self.rows], axis=1)
+            return np.zeros((len(residual), residual.shape[2], self.width), np.float32)
+        fitted, checked = np.split(residual - residual.mean(1, keepdims=True), [self.rows], axis=1)
         change = _solve(self.factor, (self.centred.swapaxes(1, 2) @ fitted)[:, self.order])[:, np.argsort(self.order)]
         effect = self.checking @ change
         helpful, power = (np.einsum("gro,gro->g", effect, other) for other in (checked, effect))
@@ -81,11 +81,11 @@ class Inputs:
         return np.asarray(weights @ self.mean.swapaxes(1, 2))[..., 0]
 
 
-def limit_rows(shortfall: Array) -> None:
+def limit_rows(residual: Array) -> None:
     """In place: rows of [groups, rows, out] with far more error than most must not decide the fit for all."""
-    sizes = np.sqrt(np.einsum("gro,gro->gr", shortfall, shortfall))
+    sizes = np.sqrt(np.einsum("gro,gro->gr", residual, residual))
     most = _ROW_LIMIT * np.quantile(sizes, 0.75, axis=1, keepdims=True)
-    shortfall *= np.minimum(most / np.maximum(sizes, 1e-20), 1)[..., None]
+    residual *= np.minimum(most / np.maximum(sizes, 1e-20), 1)[..., None]
 
 
 def clip_for_few_levels(weights: Array, limit: int) -> Array:

@@ -8,7 +8,7 @@ from calibrate.check.site import scales
 from calibrate.dialects import dialect_of
 from calibrate.params.file import Entry, Parameters
 from calibrate.params.recode import clipped_count, recode
-from calibrate.plan import Scheme, make_plan
+from calibrate.plan import OpConfig, Override, Scheme, make_plan
 from calibrate.plan.records import op_name
 from calibrate.rewrite import rewrite
 from calibrate.rules.rule import FLOAT, INT8, INT16, Table
@@ -26,7 +26,7 @@ _FORMS = ("", f"/{INT8}", f"/{INT16}")  # what `rewrite` adds to a tensor's name
 
 def quantize_original(model: Model, parameters: Parameters, table: Table) -> tuple[Model, list[str]]:
     """The calibrator lays out the model as it did before; then every encoding is set from the file."""
-    dialect_of(model).to_float(model)
+    dialect_of(model.format).to_float(model)
     name_uniquely(model)
     for graph in model.graphs:
         drop_dead_ops(graph)
@@ -95,13 +95,13 @@ def _scheme(model: Model, entries: dict[str, Entry]) -> Scheme:
     precisions = {op_name(op): _precision(op, entries) for op in model.ops()}
     counts = Counter(precisions.values())
     ends = [t for entry in model.entry_points() for t in [*entry.inputs.values(), *entry.outputs.values()]]
-    return Scheme(
+    default = OpConfig(
         INT16 if counts[INT16] > counts[INT8] else INT8,
         "int4" if any(entry.dtype == "int4" for entry in entries.values()) else INT8,
         any(len(entry.quantization.scale) > 1 for entry in entries.values()),
-        next((entries[t.name].dtype for t in ends if t.dtype == FLOAT and t.name in entries), FLOAT),
-        {name: (precision, "as in the file") for name, precision in precisions.items()},
     )
+    io = next((entries[t.name].dtype for t in ends if t.dtype == FLOAT and t.name in entries), FLOAT)
+    return Scheme(default, io, {name: Override.to(own, "as in the file") for name, own in precisions.items()})
 
 
 def _precision(op: Op, entries: dict[str, Entry]) -> str:

@@ -6,12 +6,12 @@ from calibrate.plan.encodings import solve_encodings
 from calibrate.plan.groups import PINNED
 from calibrate.plan.links import find_links
 from calibrate.plan.precision import choose_precisions
-from calibrate.plan.records import FLOATING, Encoding, Plan, Scheme, tensor_at
+from calibrate.plan.records import FLOATING, Encoding, OpConfig, Override, Plan, Scheme, tensor_at
 from calibrate.rules.rule import Table
 from qtools.dtypes import Range
 from qtools.graph import Model, Op
 
-__all__ = ["FLOATING", "Encoding", "Plan", "Scheme", "make_plan"]
+__all__ = ["FLOATING", "Encoding", "OpConfig", "Override", "Plan", "Scheme", "make_plan"]
 
 
 def make_plan(model: Model, table: Table, ranges: Mapping[str, Range], scheme: Scheme) -> Plan:
@@ -27,7 +27,7 @@ def make_plan(model: Model, table: Table, ranges: Mapping[str, Range], scheme: S
 
 
 def _unmet_weights(plan: Plan) -> list[str]:
-    wanted = plan.scheme.weights
+    wanted = plan.scheme.default.weights
     layers = [op for op in plan.precision if plan.is_integer(op) and plan.table.layer(op)]
     kinds = sorted({op.kind for op in layers if plan.weight_type(op) != wanted})
     message = f"{plan.table.runtime} has no such kernel with {wanted} weights, so these keep int8: {', '.join(kinds)}."

@@ -34,7 +34,7 @@ def movers_among_floats(plan: Plan) -> Iterator[Op]:
 
 
 def _only_moves(plan: Plan, op: Op) -> bool:
-    if not plan.is_integer(op) or op_name(op) in plan.scheme.precisions:
+    if not plan.is_integer(op) or op_name(op) in plan.scheme.overrides:
         return False
     rule = plan.table.rules[op.kind]
     is_table = rule.looks_up and all(op.input(index).is_constant for index in rule.data_inputs(op))

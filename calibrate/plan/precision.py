@@ -56,7 +56,8 @@ def choose_precisions(
 
 def _choose(op: Op, plan: Plan, ranges: Mapping[str, Range]) -> tuple[str, str]:
     table, rule = plan.table, plan.table.get(op)
-    wanted, reason = plan.scheme.precisions.get(op_name(op), (plan.scheme.activations, ""))
+    override = plan.scheme.overrides.get(op_name(op))
+    wanted, reason = plan.scheme.config(op).activations, override.reason if override else ""
     if wanted == FLOAT:
         return FLOAT, reason
     if rule and rule.looks_up and not reason and all(op.input(i).is_constant for i in rule.data_inputs(op)):

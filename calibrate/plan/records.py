@@ -1,7 +1,8 @@
 """What is asked for (`Scheme`) and what is decided (`Plan`)."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from calibrate.rules.rule import FLOAT, INT8, Table
 from qtools.dtypes import Range
@@ -11,14 +12,52 @@ Port = tuple[Op | Graph, int]  # a place where a tensor is read: an operator's i
 
 
 @dataclass(frozen=True)
-class Scheme:
+class OpConfig:
+    """How one operator is to be quantized."""
+
     activations: str = INT8
     weights: str = INT8
     per_channel: bool = True
+
+
+@dataclass(frozen=True)
+class Override:
+    """Where one operator departs from the default."""
+
+    changes: Mapping[str, Any]  # to the fields of its `OpConfig`
+    reason: str
+    by_recipe: bool = False
+
+    @staticmethod
+    def to(precision: str, reason: str, by_recipe: bool = False) -> "Override":
+        """In float, the operator's weights are float too."""
+        return Override(
+            {"activations": precision} | ({"weights": FLOAT} if precision == FLOAT else {}), reason, by_recipe
+        )
+
+
+@dataclass(frozen=True)
+class Scheme:
+    default: OpConfig = OpConfig()
     io: str = FLOAT
-    precisions: Mapping[str, tuple[str, str]] = field(default_factory=dict)  # by `op_name`: precision and reason
+    overrides: Mapping[str, Override] = field(default_factory=dict)  # by `op_name`
     pinned: Mapping[str, tuple[float, int]] = field(default_factory=dict)  # by tensor name: scale and zero point
     feedback: Mapping[str, str] = field(default_factory=dict)  # output tensor -> input tensor
+
+    @property
+    def activations(self) -> str:
+        return self.default.activations
+
+    @property
+    def precisions(self) -> dict[str, str]:
+        """By `op_name`, of the operators whose activations were set one by one."""
+        return {
+            name: own.changes["activations"] for name, own in self.overrides.items() if "activations" in own.changes
+        }
+
+    def config(self, op: Op) -> OpConfig:
+        override = self.overrides.get(op_name(op))
+        return replace(self.default, **override.changes) if override else self.default
 
 
 @dataclass(frozen=True)
@@ -53,9 +92,12 @@ class Plan:
         return self.precision.get(op, FLOAT) != FLOAT
 
     def weight_type(self, op: Op) -> str:
-        rule = self.table.rules[op.kind]
-        has_kernel = self.precision[op] in rule.int4_weights and (rule.int4_per_channel or not self.scheme.per_channel)
-        return self.scheme.weights if has_kernel else INT8
+        rule, config = self.table.rules[op.kind], self.scheme.config(op)
+        has_kernel = self.precision[op] in rule.int4_weights and (rule.int4_per_channel or not config.per_channel)
+        return config.weights if has_kernel else INT8
+
+    def per_channel(self, op: Op) -> bool:
+        return self.scheme.config(op).per_channel
 
     def encodings(self) -> dict[Tensor, Encoding]:
         """The integer form of each activation that has one: as it is made or, if that is float, first read."""

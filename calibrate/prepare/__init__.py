@@ -1,6 +1,8 @@
 """Float model -> float model that computes the same and quantizes well. One rewrite a file."""
 
-from calibrate.context import Job
+from collections.abc import Callable, Iterable
+
+from calibrate.context import Context, Remarks
 from calibrate.prepare.biases import complete_layers
 from calibrate.prepare.clamps import remove_idle_clamps
 from calibrate.prepare.composites import inline_composites, move_constants_inward
@@ -8,15 +10,28 @@ from calibrate.prepare.constants import check_weights, describe_folding, expand_
 from calibrate.prepare.dequantize import dequantize_model, integer_interface
 from calibrate.prepare.equivalents import lower_operators
 from calibrate.prepare.masks.inputs import shrink_all_masks
+from calibrate.prepare.norms import rebuild_norms, spell_out_norms
 from calibrate.prepare.shapes import fix_input_shapes, make_static
 from calibrate.prepare.split_outputs import split_outputs
-from calibrate.refine.outliers import prepare_transformer
-from calibrate.refine.pooling import split_global_pools
 from qtools.graph import Model
 from qtools.graph.edit import drop_dead_ops, name_uniquely
 from qtools.text import counted
 
-__all__ = ["fix_input_shapes", "integer_interface", "repair", "reshape_interface", "to_float"]
+__all__ = [
+    "LOWERINGS",
+    "REPAIRS",
+    "Rewrite",
+    "apply",
+    "fix_input_shapes",
+    "integer_interface",
+    "reshape_interface",
+    "to_float",
+]
+
+Rewrite = Callable[[Model, Context], Remarks]  # in place
+
+REPAIRS: tuple[Rewrite, ...] = (shrink_all_masks, remove_idle_clamps, complete_layers, rebuild_norms)
+LOWERINGS: tuple[Rewrite, ...] = (spell_out_norms, lower_operators)  # into operators that the target runs
 
 
 def to_float(model: Model) -> list[str]:
@@ -31,24 +46,19 @@ def to_float(model: Model) -> list[str]:
     return notes + ([f"Moved {counted(moved, 'constant')} into the loop or branch that uses it."] if moved else [])
 
 
-def reshape_interface(model: Model, job: Job) -> None:
+def reshape_interface(model: Model, context: Context) -> Remarks:
     """The changes to inputs and outputs that the user asked for, or that the target needs, in place."""
-    make_static(model, job)
-    if job.options.split_outputs:
-        split_outputs(model, job)
+    return make_static(model, context) + (split_outputs(model, context) if context.options.split_outputs else [])
 
 
-def repair(model: Model, job: Job) -> None:
-    """In place; each repair adds a sentence to `job.notes`."""
+def apply(rewrites: Iterable[Rewrite], model: Model, context: Context) -> tuple[Model, Remarks]:
+    """On a copy."""
+    model, remarks = model.copy(), []
+    for rewrite in rewrites:
+        _tidy(model)
+        remarks += rewrite(model, context)
     _tidy(model)
-    shrink_all_masks(model, job)
-    remove_idle_clamps(model, job)
-    complete_layers(model, job)
-    _tidy(model)
-    prepare_transformer(model, job)
-    lower_operators(model, job)
-    split_global_pools(model, job)
-    _tidy(model)
+    return model, remarks
 
 
 def _tidy(model: Model) -> None:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from calibrate.context import Job
+from calibrate.context import Context, Remarks
 from calibrate.rules.rule import FLOAT
 from calibrate.rules.tflite import RESHAPES, layer_of
 from qtools.graph import Graph, Model, Op, Tensor
@@ -10,17 +10,16 @@ from qtools.graph.splice import Ops, bypass, reader_counts, replace_ops
 from qtools.text import counted
 
 
-def complete_layers(model: Model, job: Job) -> None:
+def complete_layers(model: Model, context: Context) -> Remarks:
     products = biases = 0
     for graph in model.graphs:
         dense = {op: ops for op in graph.ops if op.kind == "BATCH_MATMUL" and (ops := _as_dense(op))}
         replace_ops(graph, dense)
         products += len(dense)
         biases += _fold_biases(graph)
-    if products:
-        job.notes.append(f"Rewrote {products} BATCH_MATMUL by a constant as FULLY_CONNECTED, for per-channel weights.")
-    if biases:
-        job.notes.append(f"Folded {counted(biases, 'constant ADD')} into the bias of the layer before.")
+    rewrote = f"Rewrote {products} BATCH_MATMUL by a constant as FULLY_CONNECTED, for per-channel weights."
+    folded = f"Folded {counted(biases, 'constant ADD')} into the bias of the layer before."
+    return [rewrote] * bool(products) + [folded] * bool(biases)
 
 
 def _as_dense(op: Op) -> Ops | None:

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from calibrate.context import Job
+from calibrate.collect import observed_ranges
+from calibrate.context import Context, Remarks
 from calibrate.prepare.masks.trace import SMALLEST_FILL
 from calibrate.rules.rule import FLOAT, HUGE
 from qtools.dtypes import EVERYTHING
@@ -14,13 +15,13 @@ from qtools.text import counted
 _FAR = 4  # times the largest measured value; the integer type saturates long before
 
 
-def remove_idle_clamps(model: Model, job: Job) -> None:
+def remove_idle_clamps(model: Model, context: Context) -> Remarks:
     found = {op: index for op in model.ops() if (index := _far_bound(op)) is not None}
     doubtful = [op.input(1 - index) for op, index in found.items() if np.abs(op.input(index).values).min() < HUGE]
     ranges = {}
     if doubtful:
         name_uniquely(model)
-        ranges = job.quick_ranges(model, {tensor.name for tensor in doubtful})
+        ranges = observed_ranges(context, model, {tensor.name for tensor in doubtful})
     idle: dict[Op, Tensor] = {}
     count = 0
     for op, index in found.items():
@@ -37,8 +38,7 @@ def remove_idle_clamps(model: Model, job: Job) -> None:
         count += 1
     for graph in model.graphs if idle else []:
         bypass(graph, idle)
-    if count:
-        job.notes.append(f"Removed {counted(count, 'huge MINIMUM or MAXIMUM bound')} that no value reaches.")
+    return [f"Removed {counted(count, 'huge MINIMUM or MAXIMUM bound')} that no value reaches."] if count else []
 
 
 def _far_bound(op: Op) -> int | None:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from calibrate.context import Job
+from calibrate.context import Context, Remarks
 from calibrate.rules.rule import FLOAT, INT8, INT16
 from qtools.graph import Activation, Graph, Model, Op, Tensor
 from qtools.graph.splice import Ops, bypass, reader_counts, replace_ops
@@ -15,12 +15,12 @@ _LONGEST_CUMSUM = 256  # the matrix grows with the square
 _MOST_TILES = 16
 
 
-def lower_operators(model: Model, job: Job) -> None:
-    precision = INT16 if job.options.activations == INT16 else INT8
+def lower_operators(model: Model, context: Context) -> Remarks:
+    precision = INT16 if context.options.activations == INT16 else INT8
 
     def lower(op: Op, needed: bool = True) -> list[Op] | None:
         """Operators that all have a kernel, or None."""
-        if needed and not job.table.objection(op, precision):
+        if needed and not context.table.objection(op, precision):
             return [op]
         ops = Ops(op.outputs[0])
         _RECIPES.get(op.kind, lambda op, ops: None)(op, ops)
@@ -30,7 +30,7 @@ def lower_operators(model: Model, job: Job) -> None:
     counts: Counter[str] = Counter()
     for graph in model.graphs:
         counts += _remove_trivial(graph)
-        if not job.table.objection(Op("RSQRT", [Tensor("")], [Tensor("")]), precision):
+        if not context.table.objection(Op("RSQRT", [Tensor("")], [Tensor("")]), precision):
             counts += _use_reciprocal_roots(graph)
         replacements = {}
         for op in graph.ops:
@@ -41,8 +41,7 @@ def lower_operators(model: Model, job: Job) -> None:
                     replacements[op] = ops
                     counts[f"{op.kind} as {' and '.join(dict.fromkeys(new.kind for new in ops))}"] += 1
         replace_ops(graph, replacements)
-    if counts:
-        job.notes.append("Rewrote " + "; ".join(f"{count} {what}" for what, count in counts.items()) + ".")
+    return ["Rewrote " + "; ".join(f"{count} {what}" for what, count in counts.items()) + "."] if counts else []
 
 
 def _remove_trivial(graph: Graph) -> Counter[str]:

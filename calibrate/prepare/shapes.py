@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from calibrate.context import Job
+from calibrate.context import Caution, Context, Remarks
 from calibrate.data.inputs import show
 from calibrate.runtime import RuntimeFailure, open_session
 from qtools import dtypes
@@ -51,23 +51,26 @@ def fix_input_shapes(model: Model, shapes: Mapping[str, Sequence[int]]) -> None:
             tensor.shape, tensor.shape_signature = shape, None
 
 
-def make_static(model: Model, job: Job) -> None:
+def make_static(model: Model, context: Context) -> Remarks:
     """As `--input-shape` asks, and as the target needs."""
-    fix_input_shapes(model, job.options.input_shapes)
+    fix_input_shapes(model, context.options.input_shapes)
     named = [item for entry in model.entry_points() for item in entry.inputs.items()]
-    needed = job.options.target != "litert" and any(tensor.is_dynamic for tensor in model.tensors())
+    needed = context.target.is_micro and any(tensor.is_dynamic for tensor in model.tensors())
     for name, tensor in named if needed else []:
         if -1 in (tensor.shape_signature or ())[1:]:
             example = ",".join("N" if size == -1 else str(size) for size in (tensor.shape_signature or ())[1:])
             raise InputError(
-                f"--target {job.options.target} needs fixed shapes, but input {name!r} is "
+                f"--target {context.options.target} needs fixed shapes, but input {name!r} is "
                 f"{show(tensor.shape_signature or ())}. Give its size: --input-shape {name}={tensor.shape[0]},{example}"
             )
         tensor.shape_signature = None
-    if not needed and not job.options.input_shapes:
-        return
+    if not needed and not context.options.input_shapes:
+        return []
     folded = 0
-    feeds = {sample.graph: sample.feed for sample in job.samples.read(job.spread(range(len(job.samples)), 1))}
+    remarks: Remarks = []
+    feeds = {
+        sample.graph: sample.feed for sample in context.samples.read(context.spread(range(len(context.samples)), 1))
+    }
     for index in dict.fromkeys(entry.graph for entry in model.entry_points()):
         graph = model.graphs[index]
         feed = feeds.get(index) or _zeros(graph)
@@ -78,19 +81,19 @@ def make_static(model: Model, job: Job) -> None:
                     f"{show(tensor.shape)}. Give their shape with --input-shape."
                 )
         try:
-            folded += _infer(model, graph, feed, job)
+            folded += _infer(model, graph, feed, context, remarks)
         except RuntimeFailure as failure:
             raise InputError(f"The model does not run at this size. {failure}. Try another --input-shape.") from None
     sizes = ", ".join(f"{name!r} at {show(t.shape)}" for name, t in named if not t.is_dynamic)
-    job.notes.append(f"Fixed {sizes}" + (f", and folded {counted(folded, 'shape operator')}." if folded else "."))
+    return [*remarks, f"Fixed {sizes}" + (f", and folded {counted(folded, 'shape operator')}." if folded else ".")]
 
 
-def _infer(model: Model, graph: Graph, feed: Mapping[str, Array], job: Job) -> int:
+def _infer(model: Model, graph: Graph, feed: Mapping[str, Array], context: Context, remarks: Remarks) -> int:
     """Returns how many operators became constants."""
     static, known = _static_and_known(graph)
     made = [tensor for op in graph.ops for tensor in op.outputs if tensor.dtype in dtypes.BITS]
     run = partial(_look, cut(model, graph.ops, made), feed, {n for n, tensor in enumerate(made) if tensor in known})
-    (seen,) = job.workers.stream(run, 1, "Inferring shapes")
+    (seen,) = context.workers.stream(run, 1, "Inferring shapes")
     values = {}
     for tensor, (shape, content) in zip(made, seen, strict=True):
         if tensor in static:
@@ -108,10 +111,12 @@ def _infer(model: Model, graph: Graph, feed: Mapping[str, Array], job: Job) -> i
             kept.append(op)
     folded, graph.ops = len(graph.ops) - len(kept), kept
     drop_dead_ops(graph)
-    return folded + sum(_infer_called(model, op, job) for op in graph.ops if static.issuperset(op.operands))
+    return folded + sum(
+        _infer_called(model, op, context, remarks) for op in graph.ops if static.issuperset(op.operands)
+    )
 
 
-def _infer_called(model: Model, op: Op, job: Job) -> int:
+def _infer_called(model: Model, op: Op, context: Context, remarks: Remarks) -> int:
     """The graphs of an IF, or of a WHILE that keeps its shapes, are run by themselves on zeros."""
     operands = op.operands[op.kind == "IF" :]
     if op.kind != "IF" and (op.kind != "WHILE" or [t.shape for t in operands] != [t.shape for t in op.outputs]):
@@ -129,9 +134,9 @@ def _infer_called(model: Model, op: Op, job: Job) -> int:
         for inner, outer in zip(graph.inputs, operands, strict=True):
             inner.shape, inner.shape_signature = outer.shape, None
         try:
-            folded += _infer(model, graph, _zeros(graph), job)
+            folded += _infer(model, graph, _zeros(graph), context, remarks)
         except RuntimeFailure:
-            job.warnings.append(f"The shapes inside {op.kind} could not be inferred, so they stay dynamic.")
+            remarks.append(Caution(f"The shapes inside {op.kind} could not be inferred, so they stay dynamic."))
     return folded
 
 

@@ -1,1 +1,1 @@
-"""The steps that make a model more accurate than min/max ranges and nearest rounding do."""
+"""The steps that make a model more accurate than the baseline: min/max ranges and rounding to nearest."""

@@ -10,24 +10,35 @@ from dataclasses import replace
 
 import numpy as np
 
+from calibrate.candidate import Candidate
 from calibrate.collect.statistics import Statistics
 from calibrate.refine.equalization import with_values
 from calibrate.refine.fitting import with_shared_weights
 from calibrate.rewrite import real_weights
 from calibrate.rules.layer import Layer
-from calibrate.rules.rule import Table
+from calibrate.rules.rule import INT16, Table
 from qtools.dtypes import Array
 from qtools.graph import Activation, Model, Op
 from qtools.graph.edit import name_uniquely
+from qtools.text import counted
 
 _RECTIFIERS = (Activation.RELU, Activation.RELU6)
 _INPUT_MARGIN = 2  # a channel is dead if no input within this many times the observed range can wake it
 _LEAST_SHARE = 0.02  # of the block's error, that a copy must remove
 
-_Step = tuple[Op, Layer]
+_Stage = tuple[Op, Layer]
 
 
-def fill_dead_channels(
+def duplicate_channels(candidate: Candidate) -> Candidate:
+    if candidate.scheme.activations == INT16:
+        return candidate
+    model = candidate.model.copy()
+    statistics, copies = _fill_dead_channels(model, candidate.context.table, candidate.statistics, candidate.frozen)
+    note = f"Filled {counted(copies, 'dead channel')} with copies of sensitive ones."
+    return candidate.with_model(model, statistics, [note]) if copies else candidate
+
+
+def _fill_dead_channels(
     model: Model, table: Table, statistics: Statistics, frozen: Collection[str]
 ) -> tuple[Statistics, int]:
     """In place, in each run of a full layer, a depthwise one and a full one. Also returns the number of copies."""
@@ -36,7 +47,7 @@ def fill_dead_channels(
     for graph in model.graphs:
         readers = graph.consumers()
         for op in graph.ops:
-            block: list[_Step] = []
+            block: list[_Stage] = []
             while len(block) < 3 and (layer := table.layer(op)) and op not in shared and op.outputs[0].name in peaks:
                 block.append((op, layer))
                 output = op.outputs[0]
@@ -53,7 +64,7 @@ def fill_dead_channels(
     return replace(statistics, peaks=peaks), count
 
 
-def _is_separable(block: list[_Step]) -> bool:
+def _is_separable(block: list[_Stage]) -> bool:
     (first, wide), (middle, depthwise), (last, mixing) = block
     width = first.input(wide.weights).shape[wide.out_axis]
     return (
@@ -65,8 +76,8 @@ def _is_separable(block: list[_Step]) -> bool:
     )
 
 
-def _fill(block: list[_Step], limits: tuple[float, float], peaks: dict[str, Array]) -> int:
-    (first, first_bias), (middle, middle_bias), (last, _) = (real_weights(*step) for step in block)
+def _fill(block: list[_Stage], limits: tuple[float, float], peaks: dict[str, Array]) -> int:
+    (first, first_bias), (middle, middle_bias), (last, _) = (real_weights(*stage) for stage in block)
     names = [op.outputs[0].name for op, _ in block]
     low, high = _INPUT_MARGIN * min(limits[0], 0), _INPUT_MARGIN * max(limits[1], 0)
     most = first_bias[0] + np.maximum(first[0] * low, first[0] * high).sum(1)
@@ -102,8 +113,8 @@ def _assign(first_error: Array, second_error: Array, is_dead: Array) -> Array:
     return sources
 
 
-def _set(step: _Step, matrix: Array, bias: Array | None) -> None:
-    op, layer = step
+def _set(stage: _Stage, matrix: Array, bias: Array | None) -> None:
+    op, layer = stage
     weights = op.input(layer.weights)
     op.inputs[layer.weights] = with_values(weights, layer.from_matrix(matrix, weights.shape))
     if bias is not None:

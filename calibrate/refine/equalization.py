@@ -1,14 +1,16 @@
-"""Scale channels so that each fills its tensor's range, and undo that in the weights that read them."""
+"""Cross-layer equalization: scale each channel to fill its tensor's range, and undo that in the weights after."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 import numpy as np
 
+from calibrate.candidate import Candidate
+from calibrate.collect import collect
 from calibrate.collect.statistics import Statistics
 from calibrate.methods.equalization import equalizing_factors
+from calibrate.ranges.consumers import Consumers
 from calibrate.refine.channels import label_channels
-from calibrate.refine.consumers import Demands
 from calibrate.refine.fitting import with_shared_weights
 from calibrate.rules.layer import Layer
 from calibrate.rules.rule import FLOAT, INT8, Table
@@ -18,15 +20,30 @@ from qtools.graph import Model, Op, Tensor
 from qtools.graph.edit import name_uniquely
 
 
+def equalize_channels(candidate: Candidate) -> Candidate:
+    context, model = candidate.context, candidate.model.copy()
+    # Only the channels' peaks follow from the factors. Any other method needs the model measured again.
+    measure_again = bool(candidate.ranges.methods) or "clipping" not in context.options.steps
+    if measure_again and not context.fitted:
+        return candidate
+    if not (factors := equalize(model, context.table, candidate.statistics, candidate.frozen)):
+        return candidate
+    statistics = candidate.statistics.scaled(factors)
+    if measure_again:
+        again = collect(context, model, channels=False)
+        statistics = replace(statistics, samples=again.samples, lows=again.lows, highs=again.highs, histograms={})
+    return candidate.with_model(model, statistics)
+
+
 def equalize(model: Model, table: Table, statistics: Statistics, frozen: Collection[str]) -> dict[str, Array]:
     """In place. Returns the factors, by tensor name, of the tensors that changed.
 
     A channel that ends in a clamp such as ReLU6 is scaled only so far that its calibration values stay under it.
     """
-    demands = Demands(model, table, statistics, INT8)
+    consumers = Consumers(model, table, statistics, INT8)
     widths = {
         tensor: width
-        for tensor, tails in demands.tails.items()
+        for tensor, tails in consumers.tails.items()
         if (width := tails.peak.shape[1]) > 1
         and tensor.shape
         and tensor.shape[table.channel_axis(len(tensor.shape))] == width
@@ -40,9 +57,9 @@ def equalize(model: Model, table: Table, statistics: Statistics, frozen: Collect
     labels = {tensor: own for tensor, own in labels.items() if own.any()}
     if not labels:
         return {}
-    capped = [tensor in demands.clamped for tensor in labels]
+    capped = [tensor in consumers.clamped for tensor in labels]
     reaches = [
-        np.maximum(demands.bounds(tensor, jointly=False), demands.tails[tensor].peak * cap)
+        np.maximum(consumers.bounds(tensor, jointly=False), consumers.tails[tensor].peak * cap)
         for tensor, cap in zip(labels, capped, strict=True)
     ]
     by_label = equalizing_factors(list(labels.values()), reaches, capped).astype(np.float32)

@@ -7,7 +7,7 @@ out, for n times the weights in that one layer.
 
 import numpy as np
 
-from calibrate.context import Job
+from calibrate.context import Context, Remarks
 from calibrate.rules.rule import Table
 from qtools.graph import VALID, Graph, Model, Op, Tensor
 
@@ -15,23 +15,23 @@ _GROWTH = {"default": 0.04, "max": 0.16}  # of the model's weights
 _LARGEST_SHARE_OF_POSITIONS = 0.25  # smaller windows gain little: the input's own rounding takes over
 
 
-def split_global_pools(model: Model, job: Job) -> None:
-    if "pooling" not in job.options.steps:
-        return
-    weights = sum(op.input(layer.weights).size for op in model.ops() if (layer := job.table.layer(op)))
-    allowance = weights * _GROWTH[job.options.effort]
+def split_global_pools(model: Model, context: Context) -> Remarks:
+    notes = []
+    weights = sum(op.input(layer.weights).size for op in model.ops() if (layer := context.table.layer(op)))
+    allowance = weights * _GROWTH[context.options.effort]
     for graph in model.graphs:
         pools = [op for op in graph.ops if _is_global_pool(op)]
         readers = graph.consumers() if pools else {}
         for pool in pools:
-            path = _path_to_layer(graph, readers, pool, job.table)
+            path = _path_to_layer(graph, readers, pool, context.table)
             if path and (parts := _parts(pool.input(0), 1 + allowance / path[-1].input(1).size)) != (1, 1):
                 allowance -= (parts[0] * parts[1] - 1) * path[-1].input(1).size
                 _split(pool, path[:-1], path[-1], parts)
-                job.notes.append(
+                notes.append(
                     f"AVERAGE_POOL_2D {pool.outputs[0].name!r} averages {parts[0]}x{parts[1]} parts, "
                     "and the next layer averages those."
                 )
+    return notes
 
 
 def split_pools_like(model: Model, quantized: Model, table: Table) -> None:

@@ -68,7 +68,7 @@ def compare(
             f"The float model is {original.format} and the quantized one {quantized.format}. "
             "Give the float model that this quantized model was made from."
         )
-    dialect_of(original).to_float(original)
+    dialect_of(original.format).to_float(original)
     split_pools_like(original, quantized, target_for(original.format).table)
     pairing = _pair_and_name(original, quantized)
     loaded = load_samples(data, original, limit=samples, mean=mean, std=std)

@@ -58,16 +58,16 @@ def real_weights(op: Op, layer: Layer) -> tuple[Array, Array]:
 
 def set_weights(plan: Plan, op: Op, twin: Op, fitted: IntegerWeights | None = None) -> None:
     """Give the integer twin of a layer its weights and bias."""
-    layer, scheme = plan.table.layer(op), plan.scheme
+    layer, per_channel = plan.table.layer(op), plan.per_channel(op)
     assert layer
     source, dtype = op.input(layer.weights), plan.weight_type(op)
     if fitted is None:
         matrix, bias = real_weights(op, layer)
         input_scale = plan.read_as[op, layer.data].scale
-        scales = weight_scales(matrix, bias, input_scale, plan.precision[op], dtype, scheme.per_channel)
+        scales = weight_scales(matrix, bias, input_scale, plan.precision[op], dtype, per_channel)
         fitted = IntegerWeights(round_to_nearest(matrix, scales, dtype), scales, bias)
-    scales = fitted.scales.ravel() if scheme.per_channel else fitted.scales.ravel()[:1]
-    quantization = Quantization.of(scales, 0, layer.out_axis if scheme.per_channel else 0)
+    scales = fitted.scales.ravel() if per_channel else fitted.scales.ravel()[:1]
+    quantization = Quantization.of(scales, 0, layer.out_axis if per_channel else 0)
     values = layer.from_matrix(fitted.matrix, source.shape)
     twin.inputs[layer.weights] = Tensor.constant(source.name, values, dtype, quantization)
     _set_bias(plan, op, twin, layer, fitted.bias.ravel(), scales)

@@ -1,19 +1,19 @@
 """Mixed precision by goal: raise the fewest and cheapest operators until the real runtime is accurate enough."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
-from calibrate.candidate import Draft
-from calibrate.plan.records import op_name
+from calibrate.candidate import Candidate
+from calibrate.plan.records import Override, op_name
 from calibrate.rules.rule import FLOAT, INT16
 from calibrate.runtime.reference import Reference
-from calibrate.search.assignments import Mix, Mixes
-from calibrate.search.judging import Verdict, check_labels, judge, with_more_samples
+from calibrate.search.assignments import Assignment, Assignments
+from calibrate.search.judging import Verdict, judge, with_more_samples
 from calibrate.search.ranking import Search
-from calibrate.search.sensitivity import Trials
+from calibrate.search.sensitivity import Sensitivity
 
-__all__ = ["Outcome", "check_labels", "meet_goal"]
+__all__ = ["Outcome", "meet_goal"]
 
 _ROUNDS = 5  # each refits the layers and runs every sample
 _CLOSE_DB = 0.5  # a surplus this small is not worth another round
@@ -22,35 +22,37 @@ _LEAST_STEP_DB = 0.1
 
 @dataclass(frozen=True)
 class Outcome:
-    draft: Draft
+    candidate: Candidate
     met: bool
     sentence: str
 
 
-def meet_goal(draft: Draft, reference: Reference, refit: Callable[[Draft], Draft]) -> Outcome:
-    """For `min_sqnr` and `max_drop` in the job's options. Operators that a recipe has set are left alone.
+def meet_goal(
+    candidate: Candidate, reference: Reference, refit: Callable[[Mapping[str, Override]], Candidate]
+) -> Outcome:
+    """For `min_sqnr` and `max_drop` in the context's options. Operators that a recipe has set are left alone.
 
-    Mixes are chosen on quick trials: a few samples, weights rounded to nearest. Each round asks the trials for some
-    SQNR, judges that mix in full, and corrects what it asks by the surplus or shortfall.
+    Assignments are chosen on quick trials: a few samples, weights rounded to nearest. Each round asks the trials
+    for some SQNR, judges that assignment in full, and corrects what it asks by the surplus or shortfall.
     """
-    mixes = Mixes(draft)
-    references = with_more_samples(reference, draft.job, mixes.total_work)
-    first = judge(draft, references)
+    assignments = Assignments(candidate)
+    references = with_more_samples(reference, candidate.context, assignments.total_work)
+    first = judge(candidate, references)
     if first.surplus >= 0:
-        return Outcome(draft, True, f"Goal met with no operator raised: {first.figures}.")
-    search = Search(mixes, Trials(mixes, references[-1], first.errors))
-    tried: list[tuple[Mix, Draft, Verdict]] = [({}, draft, first)]
+        return Outcome(candidate, True, f"Goal met with no operator raised: {first.figures}.")
+    search = Search(assignments, Sensitivity(assignments, references[-1], first.errors))
+    tried: list[tuple[Assignment, Candidate, Verdict]] = [({}, candidate, first)]
 
-    def attempt(mix: Mix) -> Verdict:
-        if all(mix != earlier for earlier, _, _ in tried):
-            raised = refit(replace(draft, fitted={}).with_precisions(search.explain(mix)))
-            tried.append((mix, raised, judge(raised, references)))
-        return next(verdict for earlier, _, verdict in tried if earlier == mix)
+    def attempt(assignment: Assignment) -> Verdict:
+        if all(assignment != earlier for earlier, _, _ in tried):
+            raised = refit(search.explain(assignment))
+            tried.append((assignment, raised, judge(raised, references)))
+        return next(verdict for earlier, _, verdict in tried if earlier == assignment)
 
-    mix: Mix = {}
+    assignment: Assignment = {}
     verdict, too_low, enough = first, -math.inf, math.inf
     for number in range(_ROUNDS):
-        reached = search.trials.sqnr(mix)
+        reached = search.sensitivity.sqnr(assignment)
         if verdict.surplus >= 0:
             enough = min(enough, reached)
         else:
@@ -58,20 +60,20 @@ def meet_goal(draft: Draft, reference: Reference, refit: Callable[[Draft], Draft
         asked = max(reached - verdict.surplus, too_low + _LEAST_STEP_DB * 2**number)
         if 0 <= verdict.surplus < _CLOSE_DB or enough - too_low < _CLOSE_DB:
             break
-        mix = search.cheapest(asked if asked < enough else (too_low + enough) / 2)
-        verdict = attempt(mix)
-    for level in mixes.levels:
+        assignment = search.cheapest(asked if asked < enough else (too_low + enough) / 2)
+        verdict = attempt(assignment)
+    for level in assignments.levels:
         if all(verdict.surplus < 0 for _, _, verdict in tried):
-            attempt(mixes.settle(mixes.everything(level)))
-    # Out of reach, what is hardly better than a cheaper mix is not worth its cost.
+            attempt(assignments.settle(assignments.everything(level)))
+    # Out of reach, what is hardly better than a cheaper assignment is not worth its cost.
     bar = min(max(verdict.surplus for _, _, verdict in tried), 0)
     hopeless = not any(verdict.met for _, _, verdict in tried)
     good = [row for row in tried if row[2].surplus >= bar - _LEAST_STEP_DB * hopeless]
-    mix, best, verdict = min(good, key=lambda row: (FLOAT in row[0].values(), mixes.total_cost(row[0])))
-    return Outcome(best, verdict.met, _sentence(draft, best, verdict))
+    assignment, best, verdict = min(good, key=lambda row: (FLOAT in row[0].values(), assignments.total_cost(row[0])))
+    return Outcome(best, verdict.met, _sentence(candidate, best, verdict))
 
 
-def _sentence(before: Draft, after: Draft, verdict: Verdict) -> str:
+def _sentence(before: Candidate, after: Candidate, verdict: Verdict) -> str:
     was = {op_name(op): level for op, level in before.plan.precision.items()}  # `refit` may return another model
     raised = [level for op, level in after.plan.precision.items() if level != was.get(op_name(op))]
     counts = (

@@ -1,45 +1,42 @@
 """Which operators may be raised, what that costs, and how their neighbours follow."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 
-from calibrate.candidate import Draft
-from calibrate.plan.records import op_name
-from calibrate.recipe import BY_RECIPE
+from calibrate.candidate import Candidate
+from calibrate.plan.records import Override, op_name
 from calibrate.rules.rule import FLOAT, INT8, INT16, Scales
 from qtools.graph import Op, Tensor
 
-Mix = dict[Op, str]  # the raised operators, each with its new precision
+Assignment = dict[Op, str]  # the raised operators, each with its new precision
 
 _ORDER = (INT8, INT16, FLOAT)
 _width = _ORDER.index
 _OVERHEAD = 0.25  # of an average operator's cost: what raising even the smallest one costs
 
 
-class Mixes:
-    def __init__(self, draft: Draft) -> None:
-        self.draft, self.table, self.base = draft, draft.job.table, draft.plan.precision
-        graphs = draft.model.graphs
+class Assignments:
+    def __init__(self, candidate: Candidate) -> None:
+        self.candidate, self.table, self.base = candidate, candidate.context.table, candidate.plan.precision
+        graphs = candidate.model.graphs
         self.producers = {t: op for graph in graphs for t, op in graph.producers().items()}
         self.readers = {t: ops for graph in graphs for t, ops in graph.consumers().items()}
         self.outputs = {t for graph in graphs for t in graph.outputs}
-        self.levels = (INT16,) if draft.job.options.strict else (INT16, FLOAT)
+        self.levels = (INT16,) if candidate.context.options.strict else (INT16, FLOAT)
         self.free = [op for op in self.base if self._is_free(op)]
         self.followers = {op for op in self.free if self._only_moves(op)}
         self.work = {op: self._work(op) for op in self.base}
         self.total_work = sum(self.work.values()) + 1
-        self.total_bytes = sum(t.size for t in draft.model.tensors() if t.is_constant) + 1
+        self.total_bytes = sum(t.size for t in candidate.model.tensors() if t.is_constant) + 1
 
     def candidates(self, level: str) -> list[Op]:
         """The operators that are worth measuring, in order of execution."""
         return [op for op in self.everything(level) if op not in self.followers]
 
-    def everything(self, level: str) -> Mix:
-        return {op: level for op in self.free if self._can_rise(op, level)}
+    def everything(self, level: str) -> Assignment:
+        return {op: level for op in self.free if self._can_promote(op, level)}
 
-    def build(self, mix: Mix) -> Draft:
-        """A quick version: layers that were fitted to another mix would cancel errors that are no longer there."""
-        return replace(self.draft, fitted={}).with_precisions({op_name(op): (mix[op], "trial") for op in mix})
+    def build(self, assignment: Assignment) -> Candidate:
+        return self.candidate.with_overrides({op_name(op): Override.to(assignment[op], "trial") for op in assignment})
 
     def cost(self, op: Op, level: str) -> float:
         """Its share of the model's arithmetic, plus the growth of the file as a share of the int8 file."""
@@ -49,50 +46,56 @@ class Mixes:
             _width(level) * (self.work[op] / self.total_work + _OVERHEAD / len(self.base)) + growth / self.total_bytes
         )
 
-    def total_cost(self, mix: Mix) -> float:
-        return sum(self.cost(op, level) for op, level in mix.items())
+    def total_cost(self, assignment: Assignment) -> float:
+        return sum(self.cost(op, level) for op, level in assignment.items())
 
-    def settle(self, chosen: Mix) -> Mix:
+    def settle(self, chosen: Assignment) -> Assignment:
         """Without pointless conversions: small operators between raised ones rise too, and idle ones drop back."""
-        mix = {op: level for op, level in chosen.items() if op not in self.followers}
+        assignment = {op: level for op, level in chosen.items() if op not in self.followers}
         for op in self.free:
             if op not in self.followers and self.work[op] <= self._elements(op) and not self.table.layer(op):
-                self._raise(mix, op, min([*self._before(op, mix), *self._after(op, mix)], default=0))
-        for op in [op for op, level in mix.items() if level == INT16 and not self._gains_alone(op)]:
-            if not any([*self._before(op, mix), *self._after(op, mix)]):
-                del mix[op]
+                self._promote(
+                    assignment, op, min([*self._before(op, assignment), *self._after(op, assignment)], default=0)
+                )
+        for op in [op for op, level in assignment.items() if level == INT16 and not self._gains_alone(op)]:
+            if not any([*self._before(op, assignment), *self._after(op, assignment)]):
+                del assignment[op]
         for op in self.followers:
-            self._raise(mix, op, min(max(self._before(op, mix), default=0), max(self._after(op, mix), default=0)))
-        return {op: mix[op] for op in self.free if op in mix}
+            self._promote(
+                assignment,
+                op,
+                min(max(self._before(op, assignment), default=0), max(self._after(op, assignment), default=0)),
+            )
+        return {op: assignment[op] for op in self.free if op in assignment}
 
-    def _raise(self, mix: Mix, op: Op, width: int) -> None:
+    def _promote(self, assignment: Assignment, op: Op, width: int) -> None:
         level = _ORDER[min(width, _width(self.levels[-1]))]
-        if _width(level) > _width(mix.get(op, INT8)) and self._can_rise(op, level):
-            mix[op] = level
+        if _width(level) > _width(assignment.get(op, INT8)) and self._can_promote(op, level):
+            assignment[op] = level
 
-    def _before(self, op: Op, mix: Mix) -> list[int]:
+    def _before(self, op: Op, assignment: Assignment) -> list[int]:
         """The width in which each input is made, looking through operators that only move values."""
         widths = []
         for tensor in _activations(op.operands):
             while (source := self.producers.get(tensor)) in self.followers:
                 tensor = _activations(source.operands)[0]
-            widths.append(self._width_of(source, mix))
+            widths.append(self._width_of(source, assignment))
         return widths
 
-    def _after(self, op: Op, mix: Mix) -> list[int]:
+    def _after(self, op: Op, assignment: Assignment) -> list[int]:
         widths, tensors = [], _activations(op.outputs)
         for tensor in tensors:  # grows through operators that only move values
-            widths += [self._width_of(None, mix)] * (tensor in self.outputs)
+            widths += [self._width_of(None, assignment)] * (tensor in self.outputs)
             for reader in self.readers[tensor]:
                 if reader in self.followers:
                     tensors += _activations(reader.outputs)
                 else:
-                    widths.append(self._width_of(reader, mix))
+                    widths.append(self._width_of(reader, assignment))
         return widths
 
-    def _width_of(self, op: Op | None, mix: Mix) -> int:
+    def _width_of(self, op: Op | None, assignment: Assignment) -> int:
         """None stands for the model's inputs and outputs."""
-        level = self.draft.scheme.io if op is None else mix.get(op, self.base.get(op, FLOAT))
+        level = self.candidate.scheme.io if op is None else assignment.get(op, self.base.get(op, FLOAT))
         return _width(level) if level in _ORDER else 0
 
     def _is_free(self, op: Op) -> bool:
@@ -100,9 +103,10 @@ class Mixes:
         if not rule or self.base[op] == FLOAT or rule.scales is Scales.IGNORED:
             return False
         is_table = rule.looks_up and not _activations(op.operands)
-        return not is_table and self.draft.scheme.precisions.get(op_name(op), ("", ""))[1] != BY_RECIPE
+        override = self.candidate.scheme.overrides.get(op_name(op))
+        return not is_table and not (override and override.by_recipe)
 
-    def _can_rise(self, op: Op, level: str) -> bool:
+    def _can_promote(self, op: Op, level: str) -> bool:
         return _width(level) > _width(self.base[op]) and (level == FLOAT or not self.table.objection(op, level))
 
     def _only_moves(self, op: Op) -> bool:
@@ -113,7 +117,7 @@ class Mixes:
         """Whether int16 helps it even between int8 neighbours."""
         rule = self.table.rules[op.kind]
         has_constants = any(op.input(index).is_constant for index in rule.data_inputs(op))
-        narrow_weights = bool(rule.layer) and self.draft.scheme.weights != INT8
+        narrow_weights = bool(rule.layer) and self.candidate.scheme.config(op).weights != INT8
         return bool(rule.fixed) or rule.scales is not Scales.FREE or has_constants or narrow_weights
 
     def _elements(self, op: Op) -> int:

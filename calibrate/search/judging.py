@@ -6,10 +6,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from calibrate.candidate import Draft
-from calibrate.context import Job
-from calibrate.data import Samples
-from calibrate.options import Options
+from calibrate.candidate import Candidate
+from calibrate.context import Context
 from calibrate.runtime import RuntimeFailure
 from calibrate.runtime.reference import Outputs, Reference, decibels, powers, run_model
 from calibrate.runtime.workers import Shard
@@ -17,7 +15,7 @@ from qtools.dtypes import Array
 from qtools.errors import InputError
 from qtools.formats import read_model
 
-# In standard errors. Another data set scatters as much as this one, and the search favours lucky mixes.
+# In standard errors. Another data set scatters as much as this one, and the search favours lucky assignments.
 _SQNR_MARGIN, _DROP_MARGIN = 3.0, 2.0
 _UNSEEN_SAMPLES = 8  # the error of this many is allowed for: a few samples may all miss the rare one that clips
 _LARGEST_GUESS_DB = 12.0
@@ -32,38 +30,28 @@ class Verdict:
     errors: Mapping[int, float] = field(default_factory=dict)  # squared, by sample
 
 
-def check_labels(options: Options, samples: Samples) -> None:
-    """Call it before any work is done, with the samples that the goal will be judged on."""
-    if options.max_drop is not None and samples.labels is None:
-        raise InputError(
-            "--max-drop needs labels, and the --eval data has none. Add an array named 'labels' with each sample's "
-            "class index, or use --min-sqnr."
-        )
-
-
-def with_more_samples(reference: Reference, job: Job, work: int) -> list[Reference]:
+def with_more_samples(reference: Reference, context: Context, work: int) -> list[Reference]:
     """Where a few samples make most of the error, as after a softmax, a small held-out set may hold none of them and
     show no spread. So the goal must also hold on as many of the other calibration samples as are quick to run."""
-    if reference.samples is not job.samples or reference.runnable.is_stream:
+    if reference.samples is not context.samples or reference.runnable.is_stream:
         return [reference]
-    others = sorted(set(job.fitted or range(len(job.samples))) - set(reference.indices))
-    more = job.spread(others, min(int(_WORK_ON_MORE // work) + 1, _MOST_MORE))
+    others = sorted(set(context.fitted or range(len(context.samples))) - set(reference.indices))
+    more = context.spread(others, min(int(_WORK_ON_MORE // work) + 1, _MOST_MORE))
     if len(more) <= len(reference.indices):
         return [reference]
-    return [reference, Reference.record(reference.runnable, job.samples, more, reference.workers)]
+    return [reference, Reference.record(reference.runnable, context.samples, more, reference.workers)]
 
 
-def judge(draft: Draft, references: Sequence[Reference]) -> Verdict:
+def judge(candidate: Candidate, references: Sequence[Reference]) -> Verdict:
     """The figures are the first reference's; the others can only lower the surplus."""
-    verdicts = [_judge_one(draft, reference) for reference in references]
+    verdicts = [_judge_one(candidate, reference) for reference in references]
     return replace(verdicts[0], surplus=min(verdict.surplus for verdict in verdicts), errors=verdicts[-1].errors)
 
 
-def _judge_one(draft: Draft, reference: Reference) -> Verdict:
-    options = draft.job.options
-    check_labels(options, reference.samples)
+def _judge_one(candidate: Candidate, reference: Reference) -> Verdict:
+    options = candidate.context.options
     try:
-        got = run_draft(draft, reference, reference.indices, "Checking the goal")
+        got = run_candidate(candidate, reference, reference.indices, "Checking the goal")
     except RuntimeFailure as failure:
         return Verdict(False, -1000.0, f"no result, as {failure}")
     parts = [] if options.min_sqnr is None else [judge_sqnr(reference.outputs, got, options.min_sqnr)]
@@ -79,8 +67,8 @@ def _error(wanted: Outputs, got: Outputs) -> float:
     return sum(powers(values, got[label])[1] for label, values in wanted.items())
 
 
-def run_draft(draft: Draft, reference: Reference, indices: Shard, label: str) -> list[Outputs]:
-    runnable = replace(reference.runnable, model=read_model(draft.content), content=draft.content)
+def run_candidate(candidate: Candidate, reference: Reference, indices: Shard, label: str) -> list[Outputs]:
+    runnable = replace(reference.runnable, model=read_model(candidate.content), content=candidate.content)
     return list(run_model(runnable, reference.samples, indices, reference.workers, label))
 
 

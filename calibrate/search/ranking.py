@@ -1,62 +1,65 @@
-"""The cheapest mix whose trial reaches a given SQNR: rank by error removed for the cost, bisect, then prune."""
+"""The cheapest assignment whose trial reaches a given SQNR: rank by error removed for the cost, bisect, then prune."""
 
 from bisect import bisect_left
 from collections.abc import Callable
 
-from calibrate.plan.records import op_name
+from calibrate.plan.records import Override, op_name
 from calibrate.rules.rule import FLOAT, INT16
-from calibrate.search.assignments import Mix, Mixes
-from calibrate.search.sensitivity import Group, Trials
+from calibrate.search.assignments import Assignment, Assignments
+from calibrate.search.sensitivity import Group, Sensitivity
 
 _PRUNING_TRIALS = 16
 _NEAR_BEST_DB = 0.05
 
 
 class Search:
-    def __init__(self, mixes: Mixes, trials: Trials) -> None:
-        self.mixes, self.trials = mixes, trials
+    def __init__(self, assignments: Assignments, sensitivity: Sensitivity) -> None:
+        self.assignments, self.sensitivity = assignments, sensitivity
         self.rankings: dict[str, list[Group]] = {}
 
-    def cheapest(self, asked: float) -> Mix:
+    def cheapest(self, asked: float) -> Assignment:
         """Float is used only if int16 everywhere falls short. What is out of reach is approached."""
-        mixes = self.mixes
-        all_int16, floats = mixes.everything(INT16), {}
+        assignments = self.assignments
+        all_int16, floats = assignments.everything(INT16), {}
         best = self._sqnr(all_int16)
-        if best < asked and FLOAT in mixes.levels:
-            best = self._sqnr(mixes.everything(FLOAT))
+        if best < asked and FLOAT in assignments.levels:
+            best = self._sqnr(assignments.everything(FLOAT))
             floats = self._fewest(
                 FLOAT, lambda raised: self._sqnr(all_int16 | raised) >= min(asked, best - _NEAR_BEST_DB)
             )
             best = self._sqnr(all_int16 | floats)
         asked = asked if asked <= best else best - _NEAR_BEST_DB
-        return mixes.settle(self._fewest(INT16, lambda raised: self._sqnr(raised | floats) >= asked) | floats)
+        return assignments.settle(self._fewest(INT16, lambda raised: self._sqnr(raised | floats) >= asked) | floats)
 
-    def explain(self, mix: Mix) -> dict[str, tuple[str, str]]:
-        """As `Scheme.precisions`."""
+    def explain(self, assignment: Assignment) -> dict[str, Override]:
         reasons = {}
-        for level in dict.fromkeys(mix.values()):
+        for level in dict.fromkeys(assignment.values()):
             groups = self._ranking(level)
             total = sum(group.noise for group in groups)
             error = "the error that int16 leaves" if level == FLOAT else "the int8 error"
             for group in groups:
                 others = f"with {len(group.ops) - 1} more, measured together, " if len(group.ops) > 1 else ""
                 reason = f"{others}it causes {group.noise / total:.1%} of {error}"
-                reasons.update({op: reason for op in group.ops if mix.get(op) == level})
+                reasons.update({op: reason for op in group.ops if assignment.get(op) == level})
         between = "it only moves values between raised operators"
-        return {op_name(op): (level, f"raised for the goal: {reasons.get(op, between)}") for op, level in mix.items()}
+        return {
+            op_name(op): Override.to(level, f"raised for the goal: {reasons.get(op, between)}")
+            for op, level in assignment.items()
+        }
 
-    def _sqnr(self, chosen: Mix) -> float:
-        return self.trials.sqnr(self.mixes.settle(chosen))
+    def _sqnr(self, chosen: Assignment) -> float:
+        return self.sensitivity.sqnr(self.assignments.settle(chosen))
 
     def _ranking(self, level: str) -> list[Group]:
         if level not in self.rankings:
             self.rankings[level] = sorted(
-                self.trials.measure(level), key=lambda g: -g.noise / sum(self.mixes.cost(op, level) for op in g.ops)
+                self.sensitivity.measure(level),
+                key=lambda g: -g.noise / sum(self.assignments.cost(op, level) for op in g.ops),
             )
         return self.rankings[level]
 
-    def _fewest(self, level: str, suffices: Callable[[Mix], bool]) -> Mix:
-        def raising(groups: list[Group]) -> Mix:
+    def _fewest(self, level: str, suffices: Callable[[Assignment], bool]) -> Assignment:
+        def raising(groups: list[Group]) -> Assignment:
             return {op: level for group in groups for op in group.ops}
 
         if suffices({}):

@@ -1,4 +1,4 @@
-"""Quick runs of a mix on the real runtime, and from them each operator's part in the error."""
+"""Quick runs of an assignment on the real runtime, and from them each operator's part in the error."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -8,8 +8,8 @@ import numpy as np
 from calibrate.rules.rule import FLOAT, INT16
 from calibrate.runtime import RuntimeFailure
 from calibrate.runtime.reference import Outputs, Reference, decibels
-from calibrate.search.assignments import Mix, Mixes
-from calibrate.search.judging import run_draft, sample_powers
+from calibrate.search.assignments import Assignment, Assignments
+from calibrate.search.judging import run_candidate, sample_powers
 from qtools.graph import Op
 
 # Effort is counted in runs and multiply-accumulates, never in seconds, so that the result is the same everywhere.
@@ -25,10 +25,10 @@ class Group:
     noise: float  # relative to the signal, when these operators alone are left low
 
 
-class Trials:
-    def __init__(self, mixes: Mixes, reference: Reference, errors: Mapping[int, float]) -> None:
-        self.mixes, self.reference = mixes, reference
-        count = int(np.clip(_WORK_A_TRIAL // mixes.total_work, _FEWEST_SAMPLES, _MOST_SAMPLES))
+class Sensitivity:
+    def __init__(self, assignments: Assignments, reference: Reference, errors: Mapping[int, float]) -> None:
+        self.assignments, self.reference = assignments, reference
+        count = int(np.clip(_WORK_A_TRIAL // assignments.total_work, _FEWEST_SAMPLES, _MOST_SAMPLES))
         by_index = dict(zip(reference.indices, reference.outputs, strict=True))
         by_graph: dict[int, list[int]] = {}
         for index in reference.indices:
@@ -43,26 +43,28 @@ class Trials:
         self.wanted = [by_index[index] for index in self.indices]
         self.known: dict[frozenset[tuple[Op, str]], float] = {}
 
-    def sqnr(self, mix: Mix) -> float:
+    def sqnr(self, assignment: Assignment) -> float:
         """Of the worst output."""
-        key = frozenset(mix.items())
+        key = frozenset(assignment.items())
         if key not in self.known:
-            self.known[key] = _worst(self.wanted, self._run(mix))
+            self.known[key] = _worst(self.wanted, self._run(assignment))
         return self.known[key]
 
     def measure(self, level: str) -> list[Group]:
         """The error that raising each operator to `level` can remove. Large models are measured in groups of
         operators that play the same role, and the noisiest groups are halved while the budget lasts."""
-        mixes = self.mixes
-        background = mixes.everything(FLOAT)
+        assignments = self.assignments
+        background = assignments.everything(FLOAT)
         quiet = self._run(background) or self.wanted
-        below = mixes.everything(INT16) if level == FLOAT else {}
+        below = assignments.everything(INT16) if level == FLOAT else {}
 
         def measured(ops: tuple[Op, ...]) -> Group:
-            mix = {op: FLOAT for op in background if op not in ops} | {op: below[op] for op in ops if op in below}
-            return Group(ops, 10 ** (-_worst(quiet, self._run(mix)) / 10))
+            assignment = {op: FLOAT for op in background if op not in ops} | {
+                op: below[op] for op in ops if op in below
+            }
+            return Group(ops, 10 ** (-_worst(quiet, self._run(assignment)) / 10))
 
-        groups = [measured(ops) for ops in self._first_groups(mixes.candidates(level))]
+        groups = [measured(ops) for ops in self._first_groups(assignments.candidates(level))]
         for _ in range((_MEASUREMENTS - len(groups)) // 2):
             if not (divisible := [group for group in groups if len(group.ops) > 1]):
                 break
@@ -77,16 +79,20 @@ class Trials:
             return [(op,) for op in ops]
         roles: dict[object, list[Op]] = {}
         for op in ops:
-            sources = tuple((t.shape, (source := self.mixes.producers.get(t)) and source.kind) for t in op.operands)
-            readers = tuple(reader.kind for tensor in op.outputs for reader in self.mixes.readers[tensor])
+            sources = tuple(
+                (t.shape, (source := self.assignments.producers.get(t)) and source.kind) for t in op.operands
+            )
+            readers = tuple(reader.kind for tensor in op.outputs for reader in self.assignments.readers[tensor])
             roles.setdefault((op.kind, sources, readers), []).append(op)
         alike = list(roles.values())
         bundles = np.array_split(np.arange(len(alike)), min(len(alike), _FIRST_GROUPS))
         return [tuple(op for index in bundle for op in alike[index]) for bundle in bundles]
 
-    def _run(self, mix: Mix) -> list[Outputs] | None:
+    def _run(self, assignment: Assignment) -> list[Outputs] | None:
         try:
-            return run_draft(self.mixes.build(mix), self.reference, self.indices, "Trying a mix of precisions")
+            return run_candidate(
+                self.assignments.build(assignment), self.reference, self.indices, "Trying mixed precisions"
+            )
         except RuntimeFailure:
             return None
 

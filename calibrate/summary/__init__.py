@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from calibrate.candidate import Draft
+from calibrate.candidate import Candidate
+from calibrate.context import Caution
+from calibrate.load import Loaded
 from calibrate.plan import Plan
 from calibrate.recipe import recipe_text
-from calibrate.refine.selection import Drafter
 from calibrate.result import Result
 from calibrate.rules.rule import FLOAT
 from calibrate.runtime import RuntimeFailure
 from calibrate.runtime.reference import POOR_DB, Reference
 from calibrate.summary.tables import describe, operator_rows, tensor_rows
-from calibrate.targets import target_for
 from qtools.errors import QtoolsError
 from qtools.formats import read_model, write_model
 from qtools.graph import Quantization
@@ -31,8 +31,12 @@ _SUMMARY_VERSION = 1
 _RUINED_DB = 10.0  # above it, what plain min/max loses is what the default effort wins back
 
 
-def refuse_float_operators(draft: Draft) -> None:
-    rows = [row for row in operator_rows(draft.plan) if row["precision"] == FLOAT] if draft.job.options.strict else []
+def refuse_float_operators(candidate: Candidate) -> None:
+    rows = (
+        [row for row in operator_rows(candidate.plan) if row["precision"] == FLOAT]
+        if candidate.context.options.strict
+        else []
+    )
     if rows:
         kinds = {row["type"]: f"{row['type']} ({shorten(row['name'], 40)}): {row['reason']}" for row in reversed(rows)}
         raise QtoolsError(
@@ -41,92 +45,102 @@ def refuse_float_operators(draft: Draft) -> None:
         )
 
 
-def conclude(drafter: Drafter, draft: Draft, reference: Reference, outcome: Outcome | None) -> Result:
-    intake, job, plan = drafter.intake, draft.job, draft.plan
-    refuse_float_operators(draft)
-    target = target_for(draft.model.format, job.options.target)
-    runtime = target.runtime if len(draft.model.entry_points()) == 1 else None
+def summarize(
+    loaded: Loaded, candidate: Candidate, *, comparison: dict[str, Any] | None = None, outcome: Outcome | None = None
+) -> Result:
+    context, plan, reference = loaded.context, candidate.plan, loaded.judged_on
+    refuse_float_operators(candidate)
+    runtime = context.target.runtime if len(candidate.model.entry_points()) == 1 else None
     try:
-        sqnr = reference.sqnr(draft.content, runtime)
-        verified = target.verify(draft.content, job.workers)
+        sqnr = reference.sqnr(candidate.content, runtime)
+        verified = context.target.verify(candidate.content, context.workers)
     except RuntimeFailure as failure:
         raise QtoolsError(
             f"The quantized model does not run, so nothing was written: {failure}. "
             "Keep the operator at fault in float with a --recipe."
         ) from None
-    notes, warnings = list(verified.notes), list(verified.warnings)
-    warnings += [f"Verified on LiteRT only. {verified.missing_tool}"] * bool(verified.missing_tool)
-    has_data = bool(len(job.samples) or intake.evaluation)
-    warnings += [*plan.warnings, *drafter.choices.overruled(plan)]
+    warnings = [
+        *verified.warnings,
+        *[f"Verified on LiteRT only. {verified.missing_tool}"] * bool(verified.missing_tool),
+    ]
+    warnings += [*plan.warnings, *candidate.choices.overruled(plan)]
     if (worst := min(sqnr.values(), default=POOR_DB)) < POOR_DB:
-        warnings.append(f"The result is poor: {worst:.1f} dB. {_advice(draft, reference, worst)}")
-    summary = _run_summary(drafter, draft.content) | describe(plan, read_model(draft.content), sqnr)
+        warnings.append(f"The result is poor: {worst:.1f} dB. {_advice(candidate, reference, worst)}")
+    has_data = bool(len(context.samples) or loaded.evaluation)
+    summary = _run_summary(loaded, candidate, candidate.content, [*verified.notes, *map(Caution, warnings)])
+    summary |= describe(plan, read_model(candidate.content), sqnr)
     summary["samples"] |= {
         "measured": len(reference.indices) * has_data,
-        "held_out": intake.is_held_out or bool(intake.evaluation),
+        "held_out": loaded.is_held_out or bool(loaded.evaluation),
     }
-    summary["goal"] = outcome and {"met": outcome.met, "sentence": outcome.sentence}
-    summary["notes"] += drafter.notes_on(draft) + notes
-    summary["warnings"] = list(dict.fromkeys(summary["warnings"] + warnings))
-    observed = drafter.statistics.ranges() | drafter.observed_in(draft)
-    recipe = recipe_text(draft.scheme.precisions, intake.recipe)
-    report = partial(_report, drafter, draft, reference) if has_data else None
-    return Result(
-        draft.content, summary, recipe, tensor_rows(plan, observed), operator_rows(plan), intake.paths, report
-    )
+    summary |= {"refinement": comparison, "goal": outcome and {"met": outcome.met, "sentence": outcome.sentence}}
+    recipe = recipe_text(candidate.scheme.overrides, context.recipe)
+    tensors = tensor_rows(plan, candidate.statistics.ranges())
+    report = partial(_report, candidate, reference) if has_data else None
+    return Result(candidate.content, summary, recipe, tensors, operator_rows(plan), context.paths, report)
 
 
-def conclude_recording(drafter: Drafter) -> Result:
+def summarize_recording(loaded: Loaded, candidate: Candidate) -> Result:
     """The float model, with each tensor's range in its `min` and `max`."""
-    intake, draft = drafter.intake, drafter.plain
-    model, ranges = draft.model.copy(), draft.ranges[draft.scheme.activations]
+    context, model = loaded.context, candidate.model.copy()
+    ranges = candidate.ranges.given(candidate.scheme.activations, {})
     for tensor in model.tensors():
         if tensor.name in ranges:
             low, high = np.array(ranges[tensor.name], np.float32)[:, None]
             tensor.quantization = Quantization(min=low, max=high)
-    content = write_model(replace(model, format=intake.format))
-    intake.reference.sqnr(content)
-    floating = Plan(draft.model, draft.job.table, draft.scheme, dict.fromkeys(draft.plan.precision, FLOAT))
-    summary: dict[str, Any] = _run_summary(drafter, content) | describe(floating, model, {}) | {"exceptions": []}
-    summary["notes"].append(f"Recorded the range of {len(ranges)} tensors in the float model.")
+    content = write_model(replace(model, format=context.format))
+    loaded.reference.sqnr(content)
+    floating = Plan(candidate.model, context.table, candidate.scheme, dict.fromkeys(candidate.plan.precision, FLOAT))
+    summary = _run_summary(
+        loaded, candidate, content, [f"Recorded the range of {len(ranges)} tensors in the float model."]
+    )
+    summary |= describe(floating, model, {}) | {"exceptions": []}
     rows = [{"name": name, "type": FLOAT, "min": low, "max": high} for name, (low, high) in ranges.items()]
-    return Result(content, summary, recipe_text({}, intake.recipe), rows, operator_rows(floating), intake.paths, None)
+    return Result(content, summary, recipe_text({}, context.recipe), rows, operator_rows(floating), context.paths, None)
 
 
-def _run_summary(drafter: Drafter, content: bytes) -> dict[str, Any]:
-    job = drafter.intake.job
+def _run_summary(loaded: Loaded, candidate: Candidate, content: bytes, more: list[str]) -> dict[str, Any]:
+    remarks = dict.fromkeys([*candidate.remarks, *more])
     return {
         "version": _SUMMARY_VERSION,
-        "bytes_before": drafter.intake.size,
+        "bytes_before": loaded.size,
         "bytes_after": len(content),
-        "samples": {"calibrated": len(drafter.statistics.samples), "measured": 0, "held_out": False},
-        "refinement": None if job.options.has_goal else job.comparison,
+        "samples": {"calibrated": len(candidate.statistics.samples), "measured": 0, "held_out": False},
+        "refinement": None,
         "goal": None,
-        "notes": list(dict.fromkeys(job.notes)),
-        "warnings": list(dict.fromkeys(job.warnings)),
+        "notes": [remark for remark in remarks if not isinstance(remark, Caution)],
+        "warnings": [str(remark) for remark in remarks if isinstance(remark, Caution)],
     }
 
 
-def _report(drafter: Drafter, draft: Draft, reference: Reference) -> Report:
+def _report(candidate: Candidate, reference: Reference) -> Report:
     from calibrate.report import compare_models
 
-    job = draft.job
-    workers = replace(job.workers, executor=None)  # it may be shut down by the time a report is asked for
-    quantized, sources = read_model(draft.content), [drafter.intake.source, draft.content, *drafter.intake.paths]
+    context = candidate.context
+    workers = replace(context.workers, executor=None)  # it may be shut down by the time a report is asked for
+    quantized, sources = read_model(candidate.content), [context.source, candidate.content, *context.paths]
     return compare_models(
-        draft.model, quantized, reference.samples, reference.indices, workers, feedback=job.feedback, sources=sources
+        candidate.model,
+        quantized,
+        reference.samples,
+        reference.indices,
+        workers,
+        feedback=context.feedback,
+        sources=sources,
     )
 
 
-def _advice(draft: Draft, reference: Reference, worst: float) -> str:
-    job = draft.job
-    if job.options.effort == "fast" and worst >= _RUINED_DB:
+def _advice(candidate: Candidate, reference: Reference, worst: float) -> str:
+    context = candidate.context
+    if context.options.effort == "fast" and worst >= _RUINED_DB:
         return "Leave out --effort fast, or add --report FILE.html to see where the accuracy is lost."
     from calibrate.report.comparison import first_finding
 
     try:
-        quantized = read_model(draft.content)
-        finding = first_finding(draft.model, quantized, reference.samples, reference.indices, job.workers, job.feedback)
+        quantized = read_model(candidate.content)
+        finding = first_finding(
+            candidate.model, quantized, reference.samples, reference.indices, context.workers, context.feedback
+        )
     except RuntimeFailure:
         finding = None
     return str(finding or "Try --min-sqnr DB, or add --report FILE.html to see why.")

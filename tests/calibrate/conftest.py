@@ -1,13 +1,13 @@
 import pytest
 
-from calibrate import load as intake
+from calibrate import load
 from calibrate.runtime.reference import Reference
 
 
 @pytest.fixture(autouse=True)
 def one_worker(monkeypatch):
     """For these tiny models, the forks are most of the cost."""
-    monkeypatch.setattr(intake, "available_cores", lambda: 1)
+    monkeypatch.setattr(load, "available_cores", lambda: 1)
 
 
 @pytest.fixture

@@ -4,7 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from calibrate import calibrate
-from calibrate.recipe import BY_RECIPE, read_recipe, recipe_text
+from calibrate.plan import Override
+from calibrate.recipe import read_recipe, recipe_text
 from qtools.errors import InputError
 from qtools.formats import read_model
 from tests.support import ROOT, Builder
@@ -34,7 +35,7 @@ def resolve(folder, text, activations="int8"):
 @pytest.mark.parametrize("save", [bytes, lambda text: b"\xef\xbb\xbf" + text.replace(b"\n", b"\r\n")])
 def test_the_stored_sample(tmp_path, save):
     choices = resolve(tmp_path, save(SAMPLE.read_bytes()))
-    precisions = {name: precision for name, (precision, _) in choices.precisions.items()}
+    precisions = {name: override.changes["activations"] for name, override in choices.overrides.items()}
     assert precisions == {"block1/dense": "int16", "block2/dense": "int8", "head[0]": "float32"}
     assert (choices.ranges, choices.pinned) == ({"block2/dense": (-4.0, 4.0)}, {"x": (0.03125, -1)})
     assert choices.methods == {"block1/dense": "mse"}  # the later range took block2's
@@ -98,8 +99,12 @@ def test_int16_takes_no_zero_point(tmp_path):
 @given(st.lists(st.text(st.sampled_from('*?[]a"\\\n\x7f\x00#é😀'), min_size=1), min_size=3, max_size=3, unique=True))
 def test_a_saved_name_selects_that_operator_alone(tmp_path_factory, names):
     b, y = network(names)
-    path = written(tmp_path_factory.getbasetemp(), recipe_text({names[1]: ("int16", f"because of {names[0]}")}))
-    assert read_recipe(path).resolve(b.model(y)).precisions == {names[1]: ("int16", BY_RECIPE)}
+    path = written(
+        tmp_path_factory.getbasetemp(), recipe_text({names[1]: Override.to("int16", f"because of {names[0]}")})
+    )
+    assert read_recipe(path).resolve(b.model(y)).overrides == {
+        names[1]: Override.to("int16", "set by the recipe", by_recipe=True)
+    }
 
 
 @pytest.mark.parametrize("setting", ["range = [0, 0.255]", "scale = 0.001\nzero_point = -128"])

@@ -16,25 +16,25 @@ from qtools.dtypes import Range
 from qtools.graph import Model, Op
 
 if TYPE_CHECKING:
-    from calibrate.context import Job
+    from calibrate.context import Context
     from calibrate.data import Samples
     from calibrate.runtime.workers import Shard
 
 
-def inner_ranges(job: Job, model: Model, indices: Shard) -> dict[str, Range]:
+def inner_ranges(context: Context, model: Model, indices: Shard) -> dict[str, Range]:
     """To be merged into the ranges that `make_plan` is given. Nothing runs if the model has no recurrent layer."""
     layers = [
         op
         for graph in dict.fromkeys(entry.graph for entry in model.entry_points())
         for op in model.graphs[graph].ops
-        if (rule := job.table.get(op)) and rule.recurrent and not job.table.objection(op, INT8)
+        if (rule := context.table.get(op)) and rule.recurrent and not context.table.objection(op, INT8)
     ]
     if not layers:
         return {}
-    probe = expose(job.runnable(model), {op.input(0).name for op in layers})
+    probe = expose(context.runnable(model), {op.input(0).name for op in layers})
     in_order = probe.runnable.is_stream or not all(map(_takes_sequence, layers))
-    start = partial(_start, probe, job.samples, layers)
-    shards = job.workers.map(start, indices, "Replaying recurrent layers", in_order=in_order)
+    start = partial(_start, probe, context.samples, layers)
+    shards = context.workers.map(start, indices, "Replaying recurrent layers", in_order=in_order)
     return _merged(pair for shard in shards for pair in shard.items())
 
 

@@ -4,12 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from calibrate.context import Job
+from calibrate.context import Context, Remarks
 from calibrate.dialects.onnx.dequantize import dequantize
 from calibrate.dialects.onnx.folding import fold_constants, learn_shapes, learn_types
 from calibrate.dialects.onnx.fusing import fuse_layers, respell_copies
 from calibrate.dialects.onnx.islands import keep_islands_float, leave_sums_unrounded
-from calibrate.dialects.onnx.outliers import split_loud_channels
 from calibrate.dialects.onnx.upgrade import reread, upgrade
 from calibrate.dialects.unsigned import to_unsigned
 from calibrate.options import Options
@@ -20,6 +19,8 @@ from calibrate.runtime.onnx import PLANNED_IN_INT8
 from qtools.errors import InputError
 from qtools.graph import Model
 from qtools.graph.edit import drop_dead_ops, name_uniquely
+
+REPAIRS = LOWERINGS = ()  # ONNX Runtime has norms and masks of its own, which stay float
 
 
 def check_options(options: Options) -> None:
@@ -50,20 +51,16 @@ def to_float(model: Model) -> list[str]:
     return notes
 
 
-def reshape_interface(model: Model, job: Job) -> None:
-    if job.options.input_shapes:  # the inputs have their sizes already
+def reshape_interface(model: Model, context: Context) -> Remarks:
+    if context.options.input_shapes:  # the inputs have their sizes already
         reread(model)
         to_float(model)
-    learn_shapes(model, job)
-    if job.options.split_outputs:
-        split_outputs(model, job)
-        respell_copies(model.graphs[0])
-
-
-def repair(model: Model, job: Job) -> None:
-    if "equalization" in job.options.steps and len(job.samples):
-        split_loud_channels(model, job)
-        keep_islands_float(model.graphs[0], TABLE)
+    learn_shapes(model, context)
+    if not context.options.split_outputs:
+        return []
+    remarks = split_outputs(model, context)
+    respell_copies(model.graphs[0])
+    return remarks
 
 
 def export(quantized: Model, options: Options) -> Model:

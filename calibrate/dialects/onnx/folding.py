@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from calibrate.context import Job
+from calibrate.context import Context
 from calibrate.data import Samples
 from calibrate.runtime import RuntimeFailure, open_session
 from calibrate.runtime.isolation import Child
@@ -68,15 +68,15 @@ def learn_types(model: Model) -> None:
             set_dims(tensor, dims or None)
 
 
-def learn_shapes(model: Model, job: Job) -> None:
+def learn_shapes(model: Model, context: Context) -> None:
     """Give dynamic tensors the `shape` that they have on a sample. What may vary stays -1 in their signature."""
     graph = model.graphs[0]
     dynamic = [tensor for tensor in graph.tensors() if not is_static(tensor) and tensor.dtype in dtypes.BITS]
-    if not dynamic or not len(job.samples):
+    if not dynamic or not len(context.samples):
         return
     probe = cut(model, graph.ops, dynamic)
     probe.graphs[0].inputs = graph.inputs
-    with Child(partial(_measure, Runnable(probe), job.samples)) as child:
+    with Child(partial(_measure, Runnable(probe), context.samples)) as child:
         for tensor, shape in zip(dynamic, child.receive(), strict=True):
             if rank_of(tensor) != len(shape):
                 set_dims(tensor, [None] * len(shape))

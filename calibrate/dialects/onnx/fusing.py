@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from calibrate.rules.onnx import LOUD_CHANNELS, TABLE
+from calibrate.rules.onnx import OUTLIER_CHANNELS, TABLE
 from qtools.dtypes import Array
 from qtools.formats.onnx.shapes import is_static, rank_of
 from qtools.graph import CLAMPS, Graph, Op, Tensor
@@ -65,7 +65,7 @@ def _tidy_layer(op: Op) -> None:
     weights, bias = op.optional_input(1), op.optional_input(2)
     if not (weights and weights.is_constant and weights.dtype == "float32") or (bias and not bias.is_constant):
         return
-    if op.kind == "MatMul" and len(weights.shape) == 2 and op.extra.get("doc") != LOUD_CHANNELS:
+    if op.kind == "MatMul" and len(weights.shape) == 2 and op.extra.get("doc") != OUTLIER_CHANNELS:
         op.kind, op.extra = "Gemm", op.extra | {"any_rank": True}
     elif op.kind == "Gemm" and len(weights.shape) == 2:
         alpha, beta = op.options.pop("alpha", 1), op.options.pop("beta", 1)

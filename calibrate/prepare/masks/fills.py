@@ -1,4 +1,4 @@
-"""Huge constants that only mean "ignore this" become the smallest value that does the same job."""
+"""Huge constants that only mean "ignore this" become the smallest value that does the same context."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -6,7 +6,8 @@ from itertools import product
 
 import numpy as np
 
-from calibrate.context import Job
+from calibrate.collect import observed_ranges
+from calibrate.context import Caution, Context, Remarks
 from calibrate.prepare.masks.trace import SMALLEST_FILL, UNSEEN, Port, Trace, Tracer, direction, is_huge, value_ports
 from calibrate.rules.rule import FLOAT, Scales
 from calibrate.rules.tflite import RULES
@@ -24,10 +25,11 @@ _NEVER_NEGATIVE = ("RELU", "RELU6", "RELU_0_TO_1", "LOGISTIC", "SOFTMAX", "ABS",
 Fills = dict[Port, int]
 
 
-def shrink_masks(model: Model, job: Job, known: Mapping[Tensor, Range]) -> None:
+def shrink_masks(model: Model, context: Context, known: Mapping[Tensor, Range]) -> Remarks:
     """`known` gives the range of the ordinary values in inputs that also hold huge ones."""
     pending: dict[Graph, tuple[Fills, Trace]] = {}
     changes: list[tuple[str, float]] = []
+    remarks: Remarks = []
     for graph in model.graphs:
         _factor_out(graph)
         fills = {port: sign for op in graph.ops for port in value_ports(op) if (sign := direction(port))}
@@ -38,17 +40,18 @@ def shrink_masks(model: Model, job: Job, known: Mapping[Tensor, Range]) -> None:
             else:
                 pending[graph] = fills, trace
     if pending:
-        ranges, signs = _measure(model, job, pending)
+        ranges, signs = _measure(model, context, pending)
         ranges |= known
         for graph, (fills, _) in pending.items():
-            changes += _shrink(graph, fills, ranges, signs, job)
+            changes += _shrink(graph, fills, ranges, signs, remarks)
     if changes:
         kinds = ", ".join(sorted({kind for kind, _ in changes}))
         largest = max((value for _, value in changes), key=abs) + 0.0
-        job.notes.append(
+        remarks.append(
             f"Replaced {counted(len(changes), 'huge mask or fill value')} before {kinds} by the smallest that does "
-            f"the same job ({'the largest is now ' * (len(changes) > 1)}{largest:.3g})."
+            f"the same context ({'the largest is now ' * (len(changes) > 1)}{largest:.3g})."
         )
+    return remarks
 
 
 def _factor_out(graph: Graph) -> None:
@@ -102,7 +105,7 @@ def _evident_ranges(graph: Graph) -> dict[Tensor, Range]:
 
 
 def _measure(
-    model: Model, job: Job, pending: Mapping[Graph, tuple[Fills, Trace]]
+    model: Model, context: Context, pending: Mapping[Graph, tuple[Fills, Trace]]
 ) -> tuple[dict[Tensor, Range], dict[Tensor, float]]:
     """The ranges around the masks, and the sign of each tensor that gates one (NaN if it was always 0)."""
     name_uniquely(model)
@@ -124,7 +127,7 @@ def _measure(
                         gates.add(tensor)
                         twin.ops += _gate_probe(copy.input(index))
     names = {t.name for t in wanted} | {f"{gate.name}/{part}" for gate in gates for part in ("value", "excess")}
-    found = job.quick_ranges(probe, names)
+    found = observed_ranges(context, probe, names)
     ranges = {tensor: found[tensor.name] for tensor in wanted if tensor.name in found}
     signs = {}
     for gate in gates:
@@ -144,7 +147,7 @@ def _gate_probe(gate: Tensor) -> Ops:
 
 
 def _shrink(
-    graph: Graph, fills: Fills, ranges: Mapping[Tensor, Range], signs: Mapping[Tensor, float], job: Job
+    graph: Graph, fills: Fills, ranges: Mapping[Tensor, Range], signs: Mapping[Tensor, float], remarks: Remarks
 ) -> list[tuple[str, float]]:
     """A fill that shows in a maximum's result is first followed further. A gate that was always 0 is tried with
     either sign."""
@@ -159,9 +162,11 @@ def _shrink(
             if unfit := {fill for fill in left if not _pays(fill, trace, bool(shown[fill]))}:
                 left = {fill: side for fill, side in left.items() if fill not in unfit}
                 continue
-            job.warnings += [
-                f"{op.outputs[0].name!r} shows a huge fill where all that {op.kind} compares is masked. "
-                "The quantized model has a small value there."
+            remarks += [
+                Caution(
+                    f"{op.outputs[0].name!r} shows a huge fill where all that {op.kind} compares is masked. "
+                    "The quantized model has a small value there."
+                )
                 for op in graph.ops
                 if any(op in ops for ops in shown.values())
             ]

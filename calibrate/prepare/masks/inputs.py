@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from calibrate.context import Job
+from calibrate.context import Context, Remarks
 from calibrate.prepare.masks.fills import shrink_masks
 from calibrate.prepare.masks.trace import SMALLEST_FILL, Tracer, is_huge, span_of
 from calibrate.rules.rule import FLOAT
@@ -16,24 +16,24 @@ from qtools.graph.splice import Ops, bypass
 _LOOKED_AT = 64
 
 
-def shrink_all_masks(model: Model, job: Job) -> None:
+def shrink_all_masks(model: Model, context: Context) -> Remarks:
     """Each such input gets MAXIMUM with a huge constant, which then shrinks like any other fill."""
     clamps: dict[Op, Graph] = {}
     ordinary: dict[Tensor, Range] = {}
     for index in dict.fromkeys(entry.graph for entry in model.entry_points()):
         graph = model.graphs[index]
         for tensor in graph.inputs:
-            if _may_be_mask(graph, tensor) and (span := _ordinary_range(job, index, tensor)):
+            if _may_be_mask(graph, tensor) and (span := _ordinary_range(context, index, tensor)):
                 graph.ops, ordinary[tensor] = _clamped(graph, tensor), span
                 clamps[graph.ops[0]] = graph
-    shrink_masks(model, job, ordinary)
+    remarks = shrink_masks(model, context, ordinary)
     for op, graph in clamps.items():
         tensor, low = op.input(0), float(op.input(1).values)
         if low == -math.inf:
             bypass(graph, {op: tensor})
         else:
-            job.bounds[tensor.name] = (low, math.inf)
-            job.notes.append(f"Input {tensor.name!r} is a mask: values below {low:.3g} are read as {low:.3g}.")
+            remarks.append(f"Input {tensor.name!r} is a mask: values below {low:.3g} are read as {low:.3g}.")
+    return remarks
 
 
 def _clamped(graph: Graph, tensor: Tensor) -> list[Op]:
@@ -55,9 +55,11 @@ def _may_be_mask(graph: Graph, tensor: Tensor) -> bool:
     return not trace.rejected and all(op.kind.endswith("SOFTMAX") for op in trace.ends[fill])
 
 
-def _ordinary_range(job: Job, graph: int, tensor: Tensor) -> Range | None:
+def _ordinary_range(context: Context, graph: int, tensor: Tensor) -> Range | None:
     """Of the samples' values that are not huge, if there are huge negative ones and they stand well apart."""
-    indices = [i for i in job.spread(range(len(job.samples)), _LOOKED_AT) if job.samples.graph_of(i) == graph]
-    values = np.unique(np.concatenate([[0], *(np.unique(s.feed[tensor.name]) for s in job.samples.read(indices))]))
+    indices = [
+        i for i in context.spread(range(len(context.samples)), _LOOKED_AT) if context.samples.graph_of(i) == graph
+    ]
+    values = np.unique(np.concatenate([[0], *(np.unique(s.feed[tensor.name]) for s in context.samples.read(indices))]))
     huge, others = values[is_huge(values)], values[~is_huge(values)]
     return span_of(others) if huge.size and huge.max() <= -max(SMALLEST_FILL, 10 * np.abs(others).max()) else None

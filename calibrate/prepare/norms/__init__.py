@@ -1,82 +1,27 @@
-"""Each norm becomes two stand-in operators, which are easy to edit and which `norms_lowering` spells out again.
+"""Rewrites that let transformers, and any model with a layer norm or an RMS norm, run accurately in integers."""
 
-NORM:   x / sqrt(sum((scales * x)^2) + epsilon) along the last axis, after centring if it is `centred`.
-        With a `knee`, x is first divided in the same way with the knee for epsilon.
-AFFINE: gain * x + offset, by channel.
-"""
-
-from typing import Any
-
-import numpy as np
-
-from calibrate.prepare.norms.algebra import dims, find_norms
-from qtools.dtypes import Array
-from qtools.graph import Graph, Op, Tensor
-from qtools.graph.edit import drop_dead_ops
-from qtools.graph.splice import replace_ops
-
-NORM, AFFINE = "NORM", "AFFINE"
+from calibrate.context import Context, Remarks
+from calibrate.prepare.norms.attention import fold_attention_scales
+from calibrate.prepare.norms.lowering import lower_norms
+from calibrate.prepare.norms.standins import gather_norms
+from calibrate.prepare.norms.streams import find_streams
+from qtools.graph import Model
+from qtools.text import counted
 
 
-def gather_norms(graph: Graph) -> int:
-    """Put the stand-ins in the place of every norm, and return how many there were."""
-    norms, producers = find_norms(graph), graph.producers()
-    replacements: dict[Op, list[Op]] = {}
-    for norm in norms:
-        width = norm.source.shape[-1]
-        normalized = norm.source.like(f"{next(iter(norm.results)).name}/normalized", quantization=None)
-        options = {"centred": norm.centred, "epsilon": width * (norm.epsilon or 0), "scales": np.ones(width)}
-        first = [Op(NORM, [norm.source], [normalized], options)]
-        for result, (gain, offset) in norm.results.items():
-            old = producers[result]
-            replacements[old] = [*first, affine(normalized, result, gain * np.sqrt(width), offset, old.activation)]
-            first = []
-    if norms:
-        replace_ops(graph, replacements)
-        _fold_affines(graph)
-        drop_dead_ops(graph)
-    return len(norms)
+def rebuild_norms(model: Model, context: Context) -> Remarks:
+    """Leaves each norm whole, as a stand-in that steps can edit, until `spell_out_norms`."""
+    count = sum(gather_norms(graph) for graph in model.graphs)
+    if not count:
+        return []
+    for graph in model.graphs:
+        fold_attention_scales(graph)
+        for stream in find_streams(graph):
+            stream.centre()
+    return [f"Rebuilt {counted(count, 'norm')} from operators that are accurate in integers."]
 
 
-def affine(source: Tensor, result: Tensor, gain: Array, offset: Array, activation: int = 0) -> Op:
-    return Op(AFFINE, [source], [result], {"gain": gain, "offset": offset, "fused_activation_function": activation})
-
-
-def is_dense(op: Op) -> bool:
-    """A FULLY_CONNECTED with constant weights and bias, whose rows are those of its input."""
-    return op.kind == "FULLY_CONNECTED" and has_weights(op) and op.input(1).shape[-1] == dims(op.input(0))[-1]
-
-
-def has_weights(op: Op) -> bool:
-    return all(tensor.is_constant and tensor.dtype == "float32" for tensor in op.operands[1:])
-
-
-def set_constant(op: Op, index: int, values: Any) -> None:
-    """Constants may be shared, so the operator gets a new one."""
-    op.inputs += [None] * (index + 1 - len(op.inputs))
-    old = op.inputs[index]
-    op.inputs[index] = Tensor.constant(old.name if old else f"{op.outputs[0].name}/bias", values)
-
-
-def bias_of(op: Op) -> Array:
-    bias = op.optional_input(2)
-    return bias.values.ravel() if bias else np.zeros(op.outputs[0].shape[-1], np.float32)
-
-
-def with_width(tensor: Tensor, name: str, width: int) -> Tensor:
-    signature = tensor.shape_signature and (*tensor.shape_signature[:-1], width)
-    return tensor.like(name, shape=(*tensor.shape[:-1], width), shape_signature=signature)
-
-
-def _fold_affines(graph: Graph) -> None:
-    """Dense layers take over the gain and offset, and read the norm itself."""
-    producers = graph.producers()
-    for op in filter(is_dense, graph.ops):
-        source = producers.get(op.input(0))
-        if source and source.kind == AFFINE and not source.activation:
-            if op.options.get("keep_num_dims") and dims(source.input(0)) != dims(op.input(0)):
-                continue
-            weights = op.input(1).values
-            set_constant(op, 2, bias_of(op) + weights @ source.options["offset"])
-            set_constant(op, 1, weights * source.options["gain"].astype(np.float32))
-            op.inputs[0] = source.input(0)
+def spell_out_norms(model: Model, context: Context) -> Remarks:
+    for graph in model.graphs:
+        lower_norms(graph, context)
+    return []

@@ -1,6 +1,6 @@
 """The constant factor on attention logits moves into the weights of the queries, which saves a pass over them."""
 
-from calibrate.prepare.norms import is_dense
+from calibrate.prepare.norms.standins import is_dense
 from calibrate.prepare.norms.streams import scale_outputs
 from qtools.graph import Graph, Op, Tensor
 from qtools.graph.splice import bypass, reader_counts

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from calibrate.context import Job
-from calibrate.prepare.norms import AFFINE, NORM
+from calibrate.context import Context
 from calibrate.prepare.norms.algebra import dims
+from calibrate.prepare.norms.standins import AFFINE, NORM
 from qtools.dtypes import Array
 from qtools.graph import VALID, Graph, Op, Tensor
 from qtools.graph.splice import Ops, replace_ops
@@ -19,14 +19,14 @@ _WIDEST_DOT = 2**15  # more products of 8-bit values than this can overflow int3
 _INT32 = 2
 
 
-def lower_norms(graph: Graph, job: Job) -> dict[Tensor, Tensor]:
+def lower_norms(graph: Graph, context: Context) -> dict[Tensor, Tensor]:
     """Replace the stand-ins. Returns the sum of squares, with its epsilon, behind each NORM's result."""
     replacements: dict[Op, Ops] = {}
     as_rows: dict[Tensor, Tensor] = {}
     energies: dict[Tensor, Tensor] = {}
     for op in (op for op in graph.ops if op.kind in (NORM, AFFINE)):
         source, result = op.input(0), op.outputs[0]
-        ops = replacements[op] = _RowOps(result, job)
+        ops = replacements[op] = _RowOps(result, context)
         rows = as_rows.get(source) or ops.add("RESHAPE", source, ops.shape((1, -1, 1, source.shape[-1])), like=ops.wide)
         if op.kind == NORM:
             as_rows[result], energies[result] = ops.norm(rows, **op.options)
@@ -42,9 +42,9 @@ def lower_norms(graph: Graph, job: Job) -> dict[Tensor, Tensor]:
 
 
 class _RowOps(Ops):
-    def __init__(self, stem: Tensor, job: Job) -> None:
+    def __init__(self, stem: Tensor, context: Context) -> None:
         super().__init__(stem)
-        self.job, self.width = job, stem.shape[-1]
+        self.context, self.width = context, stem.shape[-1]
         self.wide, self.narrow = (
             Tensor(
                 "", shape=(1, stem.size // self.width, 1, n), shape_signature=(1, -1, 1, n) if stem.is_dynamic else None
@@ -85,7 +85,9 @@ class _RowOps(Ops):
         if (scales != 1).any():
             rows = self.by_channel(rows, scales, np.zeros(self.width))
         dot = Op("BATCH_MATMUL", [rows, rows], [self.narrow], {"adj_y": True})
-        if self.width > _WIDEST_DOT or self.job.table.objection(dot, "int8"):  # not SUM: one of its kernels is wrong
+        if self.width > _WIDEST_DOT or self.context.table.objection(
+            dot, "int8"
+        ):  # not SUM: one of its kernels is wrong
             return self.dense(self.times(rows, rows), np.ones((1, self.width)), [epsilon])
         total = self.add(dot.kind, rows, rows, like=self.narrow, **dot.options)
         return self.add("ADD", total, epsilon, like=self.narrow) if epsilon else total

@@ -8,8 +8,17 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from calibrate.prepare.norms import AFFINE, NORM, affine, bias_of, has_weights, is_dense, set_constant, with_width
 from calibrate.prepare.norms.algebra import dims
+from calibrate.prepare.norms.standins import (
+    AFFINE,
+    NORM,
+    affine,
+    bias_of,
+    has_weights,
+    is_dense,
+    set_constant,
+    with_width,
+)
 from calibrate.rules.tflite import RESHAPES, layer_of
 from qtools.dtypes import Array
 from qtools.graph import Graph, Op, Tensor

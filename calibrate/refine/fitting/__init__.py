@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from calibrate.candidate import Draft
+from calibrate.candidate import Candidate
 from calibrate.data import Samples
-from calibrate.methods.gptq import Inputs, clip_for_few_levels, limit_rows
+from calibrate.methods.gptq import Hessian, clip_for_few_levels, limit_rows
 from calibrate.methods.weights import IntegerWeights, round_to_nearest, weight_scales
 from calibrate.plan import Plan
 from calibrate.refine.fitting.frontier import Frontier, values_held
@@ -37,19 +37,19 @@ _PATCHES_PER_COLUMN, _FEWEST_PATCHES, _FEWEST_SAMPLES = 3, 256, 4
 _GROWTH = 1.8  # of a weight scale by refitting: the plan leaves room for twice the multiplier
 
 
-def fit_layers(draft: Draft) -> Draft:
-    job, steps = draft.job, draft.job.options.steps
+def fit_layers(candidate: Candidate) -> Candidate:
+    context, steps = candidate.context, candidate.context.options.steps
     # With state carried between samples, part of a graph cannot be run on its own.
-    if not steps & {"rounding", "correction"} or not job.fitted or job.runnable(draft.model).is_stream:
-        return draft
+    if not steps & {"rounding", "correction"} or not context.fitted or context.runnable(candidate.model).is_stream:
+        return candidate
     fitted: dict[Op, IntegerWeights] = {}
-    for graph in dict.fromkeys(entry.graph for entry in draft.model.entry_points()):
-        indices = [index for index in job.fitted if job.samples.graph_of(index) == graph]
-        task = _Task(draft.plan, graph, job.samples, indices, steps, BUDGETS[job.options.effort])
+    for graph in dict.fromkeys(entry.graph for entry in candidate.model.entry_points()):
+        indices = [index for index in context.fitted if context.samples.graph_of(index) == graph]
+        task = _Task(candidate.plan, graph, context.samples, indices, steps, BUDGETS[context.options.effort])
         if (layers := task.layers()) and indices:
-            results = job.workers.stream(task.run, len(layers), "Fitting layers")
+            results = context.workers.stream(task.run, len(layers), "Fitting layers")
             fitted |= {op: weights for (op, _), weights in zip(layers, results, strict=True) if weights}
-    return replace(draft, fitted=fitted)
+    return replace(candidate, fitted=fitted)
 
 
 def with_shared_weights(model: Model, table: Table) -> dict[Op, Layer]:
@@ -130,27 +130,27 @@ class _Task:
         input_scale, limit = plan.read_as[op, layer.data].scale, integer_limits(dtype)[1]
 
         def scales_for(values: Array) -> Array:
-            return weight_scales(values, bias, input_scale, plan.precision[op], dtype, plan.scheme.per_channel)
+            return weight_scales(values, bias, input_scale, plan.precision[op], dtype, plan.per_channel(op))
 
         unit = scales_for(matrix)[..., None]
         weights = wanted = matrix / unit
         exact /= np.float32(input_scale)
         exact -= patches
-        shortfall = exact @ weights.swapaxes(1, 2)
-        limit_rows(shortfall)
-        inputs = Inputs(patches, checked if "correction" in self.steps else 0)
+        residual = exact @ weights.swapaxes(1, 2)
+        limit_rows(residual)
+        hessian = Hessian(patches, checked if "correction" in self.steps else 0)
         if "correction" in self.steps and not keep_weights:
-            wanted = np.clip(weights + inputs.regress(shortfall), -_GROWTH * limit, _GROWTH * limit)
+            wanted = np.clip(weights + hessian.regress(residual), -_GROWTH * limit, _GROWTH * limit)
         if "rounding" in self.steps and not keep_weights:
             scales = scales_for(unit * (clip_for_few_levels(wanted, limit) if limit < 127 else wanted))
-            if plan.scheme.per_channel:
-                scales = scales * inputs.best_stretch(wanted * (unit / scales[..., None]), limit)
-            integers = inputs.round(wanted * (unit / scales[..., None]), limit).astype(np.int8)
+            if plan.per_channel(op):
+                scales = scales * hessian.best_stretch(wanted * (unit / scales[..., None]), limit)
+            integers = hessian.round(wanted * (unit / scales[..., None]), limit).astype(np.int8)
         else:
             real = matrix if wanted is weights else wanted * unit
             scales = scales_for(real)
             integers = round_to_nearest(real, scales, dtype)
-        drift = inputs.mean_output(weights - integers * (scales[..., None] / unit))
+        drift = hessian.mean_output(weights - integers * (scales[..., None] / unit))
         if "correction" in self.steps:
-            drift += shortfall.mean(1)
+            drift += residual.mean(1)
         return IntegerWeights(integers, scales, bias + drift * (unit[..., 0].astype(np.float64) * input_scale))

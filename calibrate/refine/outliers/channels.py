@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from calibrate.prepare.norms import affine, is_dense
+from calibrate.prepare.norms.standins import affine, is_dense
 from calibrate.prepare.norms.streams import find_streams, scale_inputs
 from calibrate.refine.outliers.survey import Survey
 from qtools.dtypes import Array

@@ -1,14 +1,14 @@
-"""A few neurons of a feed-forward block can be far louder than the rest, and no scale passes through GELU or SiLU.
+"""A few neurons of a feed-forward block can be far larger than the rest, and no scale passes through GELU or SiLU.
 
-The block is a sum over its neurons, so the loud ones can run as a small block of their own, with their own ranges.
+The block is a sum over its neurons, so these outliers can run as a small block of their own, with their own ranges.
 """
 
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from calibrate.prepare.norms import NORM, bias_of, is_dense, set_constant, with_width
 from calibrate.prepare.norms.algebra import dims
+from calibrate.prepare.norms.standins import NORM, bias_of, is_dense, set_constant, with_width
 from calibrate.refine.outliers.survey import Survey
 from qtools.dtypes import Array
 from qtools.graph import Graph, Op, Tensor
@@ -16,7 +16,7 @@ from qtools.graph.splice import Ops, replace_ops
 
 _CURVES = ("GELU", "LOGISTIC", "TANH", "HARD_SWISH", "ELU")
 _ELEMENTWISE = (*_CURVES, "ADD", "SUB", "MUL", "SQUARE", "RELU")
-_SHARES = (64, 32, 16, 8)  # the loud neurons are one in this many
+_SHARES = (64, 32, 16, 8)  # the outlier neurons are one in this many
 _LEAST_GAIN = 4  # in the power of the rounding noise
 _HUGE_ROW, _KNEE_BELOW = 16, 32  # the largest row's sum of squares over the smallest's, and over that of one levelled
 _NEGLIGIBLE = 1e-4  # epsilon, which does notice a factor on a row, over the smallest variance
@@ -53,23 +53,23 @@ def find_blocks(graph: Graph) -> list[Block]:
 
 
 def split_blocks(graph: Graph, blocks: list[Block], found: Survey) -> int:
-    """Returns how many of the blocks had loud neurons."""
+    """Returns how many of the blocks had outlier neurons."""
     count = 0
     for block in (block for block in blocks if block.hidden in found.peaks):
         peaks = found.peaks[block.hidden]
-        if (loud := _loud_neurons(peaks)).any():
+        if (outliers := _outlier_neurons(peaks)).any():
             count += 1
-            quiet_ops, loud_ops = _part(block, ~loud, "quiet"), _part(block, loud, "loud")
-            set_constant(loud_ops[-1], 2, 0 * bias_of(block.down))
+            ordinary_ops, outlier_ops = _part(block, ~outliers, "quiet"), _part(block, outliers, "loud")
+            set_constant(outlier_ops[-1], 2, 0 * bias_of(block.down))
             total = Ops(block.down.outputs[0])
-            total.add("ADD", *quiet_ops[-1].outputs, *loud_ops[-1].outputs)
+            total.add("ADD", *ordinary_ops[-1].outputs, *outlier_ops[-1].outputs)
             gone: dict[Op, list[Op]] = {op: [] for op in block.ups + block.between}
-            replace_ops(graph, gone | {block.down: quiet_ops + loud_ops + total.finish()})
-            _level_rows(graph, total[0], loud_ops[-1], peaks[loud], found)
+            replace_ops(graph, gone | {block.down: ordinary_ops + outlier_ops + total.finish()})
+            _level_rows(graph, total[0], outlier_ops[-1], peaks[outliers], found)
     return count
 
 
-def _loud_neurons(peaks: Array) -> Array:
+def _outlier_neurons(peaks: Array) -> Array:
     """Which to set apart, if that pays. Rounding noise goes with the square of the largest value in a tensor."""
     order = np.argsort(-peaks, kind="stable")
     powers, width = np.square(peaks[order], dtype=np.float64), len(peaks)
@@ -78,7 +78,7 @@ def _loud_neurons(peaks: Array) -> Array:
 
 
 def _level_rows(graph: Graph, total: Op, down: Op, peaks: Array, found: Survey) -> None:
-    """If the loud neurons make a few rows huge, and only a norm reads the residual sum, shrink those rows before they
+    """If the outliers make a few rows huge, and only a norm reads the residual sum, shrink those rows before they
     are summed. A norm does not notice a factor on a row."""
     consumers, hidden = graph.consumers(), down.input(0)
     chain = [total]
@@ -93,11 +93,11 @@ def _level_rows(graph: Graph, total: Op, down: Op, peaks: Array, found: Survey) 
     _, residual, norm = chain
     low, high = found.energies[norm]
     reach = np.square(down.input(1).values).sum(0)  # what each neuron's square adds to a row's sum of squares
-    loudest = reach * np.square(peaks)
-    pays = high > _HUGE_ROW * low and loudest.sum() > high / 4 and norm.options["epsilon"] < _NEGLIGIBLE * low
+    largest = reach * np.square(peaks)
+    pays = high > _HUGE_ROW * low and largest.sum() > high / 4 and norm.options["epsilon"] < _NEGLIGIBLE * low
     if not pays or dims(hidden)[:-1] != dims(norm.input(0))[:-1] or residual.inputs[0] is residual.inputs[1]:
         return
-    knee, narrow = max(high, loudest.max()) / _KNEE_BELOW, with_width(hidden, "", 1)
+    knee, narrow = max(high, largest.max()) / _KNEE_BELOW, with_width(hidden, "", 1)
     ops = Ops(norm.input(0))
     squares = ops.add("MUL", hidden, hidden, like=hidden)
     energy = ops.add("FULLY_CONNECTED", squares, reach[None] / knee, [1.0], like=narrow, keep_num_dims=True)

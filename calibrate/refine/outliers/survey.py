@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from calibrate.collect.extremes import collect_extremes
-from calibrate.context import Job
-from calibrate.prepare.norms import NORM
+from calibrate.context import Context
 from calibrate.prepare.norms.lowering import lower_norms
+from calibrate.prepare.norms.standins import NORM
 from qtools.dtypes import Array, Range
 from qtools.graph import Model, Op, Tensor
 from qtools.graph.edit import name_uniquely
@@ -24,18 +24,24 @@ class Survey:
     energies: dict[Op, Range]  # for each NORM, the least and greatest sum of squares of a row, with epsilon
 
 
-def survey(model: Model, job: Job, tensors: Iterable[Tensor] = ()) -> Survey:
+def survey(model: Model, context: Context, tensors: Iterable[Tensor] = ()) -> Survey:
     """Measure those tensors, and what every norm reads and writes."""
     name_uniquely(model)
     norms = [op for op in model.ops() if op.kind == NORM]
     wanted = [*tensors, *(tensor for op in norms for tensor in (op.input(0), op.outputs[0]))]
     probe = model.copy()
-    energies = {result.name: energy for g in probe.graphs for result, energy in lower_norms(g, job).items()}
+    energies = {result.name: energy for g in probe.graphs for result, energy in lower_norms(g, context).items()}
     name_uniquely(probe)
     names = {tensor.name for tensor in [*wanted, *energies.values()]}
-    indices = job.spread(job.fitted or range(len(job.samples)), _SAMPLES)
+    indices = context.spread(context.fitted or range(len(context.samples)), _SAMPLES)
     found = collect_extremes(
-        job.runnable(probe), job.table, job.samples, indices, job.workers, names=names, channels_from=indices
+        context.runnable(probe),
+        context.table,
+        context.samples,
+        indices,
+        context.workers,
+        names=names,
+        channels_from=indices,
     )
     ranges = {name: ends for name, ends in found.ranges().items() if np.isfinite(ends).all()}
     peaks = {t: np.abs(found.channels[t.name]).max(0) for t in wanted if t.name in ranges and t.name in found.channels}

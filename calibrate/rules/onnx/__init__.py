@@ -7,7 +7,7 @@ from calibrate.rules.rule import INT8, Rule, Scales, Table
 from qtools.graph import Op
 
 STAYS_FLOAT = "stays_float"  # in `Op.extra`: why an operator that has an integer kernel is better off without
-LOUD_CHANNELS = "it holds the few loudest channels of a layer"  # a node's doc_string, so that a file keeps it
+OUTLIER_CHANNELS = "it holds the few loudest channels of a layer"  # a node's doc_string, so that a file keeps it
 
 
 def _row(scales: Scales = Scales.FREE, refuses: Any = lambda op: None, **fields: Any) -> Rule:
@@ -40,7 +40,7 @@ RULES: dict[str, Rule] = {
     "ConvTranspose": _row(layer=layers.transposed, refuses=layers.refuses_transposed),
     "Gemm": _row(layer=layers.dense, refuses=layers.refuses_dense),
     # Arithmetic
-    "MatMul": _row(data=None, refuses=lambda op: LOUD_CHANNELS if op.extra.get("doc") == LOUD_CHANNELS else None),
+    "MatMul": _row(data=None, refuses=lambda op: OUTLIER_CHANNELS if op.extra.get("doc") == OUTLIER_CHANNELS else None),
     "Add": _row(data=None, adds=True, channels=channels.every_input),
     "Mul": _row(data=None, channels=channels.one_factor),
     "AveragePool": _row(refuses=_refuses_average_pool, channels=channels.first_input),

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from calibrate.plan import Scheme, make_plan
+from calibrate.plan import make_plan
 from calibrate.rewrite import rewrite
 from calibrate.targets import target_for
 from tests.calibrate.rules.cases import CASES, RELU, SHAPE, TANH, case_model, model_of, other, positive
-from tests.calibrate.rules.support import HAS_TFLM, isolated, needs_tflm, quantize, run
+from tests.calibrate.rules.support import HAS_TFLM, isolated, needs_tflm, quantize, run, scheme_of
 from tests.support import KERNELS, VALID, Builder
 
 EVERYWHERE = [*KERNELS, *["tflm"] * HAS_TFLM]
@@ -96,7 +96,7 @@ def test_layer_without_a_bias_and_with_a_stale_bias_type(kind, width):
         model,
         target_for("tflite").table,
         {t.name: (-4, 4) for t in model.tensors() if not t.is_constant},
-        Scheme(width),
+        scheme_of(width),
     )
     twin = rewrite(plan).twins[layer]
     assert not twin.options.get("quantized_bias_type")

@@ -3,29 +3,32 @@
 import numpy as np
 
 from calibrate import calibrate
-from calibrate.context import Job
+from calibrate.context import Context
 from calibrate.data import load_samples
 from calibrate.options import Options
-from calibrate.prepare import repair, to_float
+from calibrate.prepare import LOWERINGS, REPAIRS, apply, to_float
 from calibrate.runtime.workers import Workers
 from calibrate.targets import target_for
 from qtools.formats import read_model, write_model
 from tests.support import run_litert, worst_sqnr
 
 
-def job_for(model, data, **options):
-    options = Options(effort="fast", **options)
-    return Job(options, target_for("tflite", options.target).table, load_samples(data, model), Workers(1))
+def context_for(model, data, effort="fast", **options):
+    options, samples = Options(effort=effort, **options), load_samples(data, model)
+    return Context(options, target_for("tflite", options.target), samples, Workers(1), range(len(samples)))
+
+
+def repair(model, data, **options):
+    return apply([*REPAIRS, *LOWERINGS], model, context_for(model, data, **options))
 
 
 def repaired(content, data, tolerance=1e-4, **options):
     """The repaired model and its notes, once it is seen to compute the same."""
     model = read_model(content)
     notes = to_float(model)
-    job = job_for(model, data, **options)
-    repair(model, job)
+    model, remarks = repair(model, data, **options)
     assert_same(content, write_model(model), data, tolerance)
-    return model, notes + job.notes
+    return model, notes + remarks
 
 
 def assert_same(before, after, data, tolerance=1e-4):

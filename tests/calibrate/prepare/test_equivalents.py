@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 
-from calibrate.context import Job
 from tests.calibrate.prepare.repair_support import kinds, quantized, repaired
 from tests.support import VALID, Builder
 
@@ -86,7 +85,7 @@ def test_a_bias_is_not_folded_past_an_activation_or_another_reader():
 
 
 def test_a_healthy_model_keeps_its_operators_and_is_not_run(monkeypatch):
-    monkeypatch.delattr(Job, "quick_ranges")
+    monkeypatch.delattr("calibrate.collect.collect_extremes")
     b = Builder()
     x = b.conv(b.op("MUL", [b.input("x", SHAPE), np.float32(1 / 255)]), 4, activation=3)
     x = b.op("HARD_SWISH", [b.op("ADD", [x, b.depthwise(x)])])

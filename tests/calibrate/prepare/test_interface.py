@@ -6,7 +6,7 @@ from calibrate.prepare import fix_input_shapes, reshape_interface
 from qtools.errors import InputError
 from qtools.formats import read_model, write_model
 from qtools.graph import Op, Tensor
-from tests.calibrate.prepare.repair_support import assert_same, job_for, kinds, quantized, repaired
+from tests.calibrate.prepare.repair_support import assert_same, context_for, kinds, quantized, repaired
 from tests.support import Builder, run_litert, sqnr
 
 
@@ -69,7 +69,7 @@ def test_a_shape_that_depends_on_the_data_stays_dynamic():
     x.shape_signature, places.shape_signature, y.shape_signature = (-1, 4), (-1, 2), (-1,)
     content, data = b.bytes(y), b.samples(4)
     model = read_model(content)
-    reshape_interface(model, job_for(model, data, input_shapes={"x": (1, 4)}))
+    reshape_interface(model, context_for(model, data, input_shapes={"x": (1, 4)}))
     assert model.graphs[0].outputs[0].is_dynamic
     assert_same(content, write_model(model), data)
 

@@ -3,10 +3,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from calibrate.context import Job
-from calibrate.prepare import repair
+from calibrate.context import Caution
 from qtools.formats import read_model, write_model
-from tests.calibrate.prepare.repair_support import job_for, kinds, largest_constant, quantized, repaired
+from tests.calibrate.prepare.repair_support import kinds, largest_constant, quantized, repair, repaired
 from tests.support import VALID, Builder, run_litert
 
 LOWEST = float(np.finfo(np.float32).min)
@@ -93,7 +92,7 @@ def test_a_fully_masked_row_gives_no_nan(form):
     content, data = attention(form, -np.inf)
     data["keep"][0] = 0
     model = read_model(content)
-    repair(model, job_for(model, data))
+    model, _ = repair(model, data)
     (got,), (want,) = run_litert(write_model(model), data), run_litert(attention(form, -1e9)[0], data)
     assert np.isfinite(got).all()
     np.testing.assert_allclose(got[1:], want[1:], atol=1e-4)
@@ -161,7 +160,7 @@ def test_a_pad_before_a_max_pool(fill):
 
 
 def test_a_pad_after_a_relu_needs_no_run(monkeypatch):
-    monkeypatch.delattr(Job, "quick_ranges")
+    monkeypatch.delattr("calibrate.collect.collect_extremes")
     assert kinds(repaired(*padded_pool(-np.inf, 1))[0]) == ["CONV_2D", "PAD", "MAX_POOL_2D"]
 
 
@@ -205,6 +204,5 @@ def test_a_fill_that_reaches_an_output_is_warned_of():
     b = Builder()
     masked = b.op("ADD", [b.input("x", SHAPE), [0, 0, -1e9, 0, -1e9, 0]])
     model = b.model(b.op("REDUCE_MAX", [masked, [1]], (1, 6), name="y"))
-    job = job_for(model, b.samples(8))
-    repair(model, job)
-    assert [warning[:21] for warning in job.warnings] == ["'y' shows a huge fill"]
+    _, remarks = repair(model, b.samples(8))
+    assert [warning[:21] for warning in remarks if isinstance(warning, Caution)] == ["'y' shows a huge fill"]

@@ -2,13 +2,11 @@
 
 import numpy as np
 
-from calibrate.context import Job
-from calibrate.data import load_samples
-from calibrate.options import Options
-from calibrate.refine.outliers import prepare_transformer
-from calibrate.runtime.workers import Workers
-from calibrate.targets import target_for
+from calibrate.prepare import apply
+from calibrate.prepare.norms import rebuild_norms, spell_out_norms
+from calibrate.refine.outliers import tame_outliers
 from qtools.formats import read_model, write_model
+from tests.calibrate.prepare.repair_support import context_for
 from tests.support import worst_sqnr
 
 EPSILON = 1e-3
@@ -114,11 +112,12 @@ def pre_norm(b, outlier=1.0, loud=False, spelling=plain):
 
 def prepared(content, data, **options):
     """The rewritten model and the notes on it, having checked that it computes the same."""
-    model, settings = read_model(content), Options(**options)
-    job = Job(settings, target_for("tflite", settings.target).table, load_samples(data, model), Workers(1))
-    prepare_transformer(model, job)
+    model = read_model(content)
+    context = context_for(model, data, **{"effort": "default"} | options)
+    outliers = [tame_outliers] * ("equalization" in context.options.steps)
+    model, notes = apply([rebuild_norms, *outliers, spell_out_norms], model, context)
     assert worst_sqnr(content, write_model(model), data) > 100
-    return model, " ".join(job.notes)
+    return model, " ".join(notes)
 
 
 def kinds(model):

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from calibrate import calibrate
-from calibrate.load import take_in
+from calibrate.load import load
 from calibrate.options import Options
+from calibrate.refine.baseline import make_baseline
 from calibrate.refine.equalization import equalize
-from calibrate.refine.measure import measure
 from qtools.formats import write_model
 from tests.calibrate.support import RELU, RELU6, flatten, imbalanced, kinds
 from tests.support import SAME, VALID, Builder, worst_sqnr
@@ -52,10 +52,10 @@ LONE = {"relu": lambda b, x, h: b.op("RELU", [h]), "relu6": lambda b, x, h: b.op
 
 
 def equalized(content, data):
-    intake = take_in(content, data, Options(jobs=1))
-    model, statistics = measure(intake)
-    factors = equalize(model, intake.job.table, statistics, ())
-    return write_model(model), factors, {"x": data["x"][intake.job.fitted]}
+    baseline = make_baseline(load(content, data, Options(jobs=1)))
+    model, context = baseline.model.copy(), baseline.context
+    factors = equalize(model, context.table, baseline.statistics, ())
+    return write_model(model), factors, {"x": data["x"][context.fitted]}
 
 
 @pytest.mark.parametrize(

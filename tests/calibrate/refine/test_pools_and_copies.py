@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 
 from calibrate import calibrate, compare
-from calibrate.load import take_in
+from calibrate.load import load
 from calibrate.options import Options
-from calibrate.recipe import Choices
-from calibrate.refine.measure import measure
-from calibrate.refine.selection import Drafter
+from calibrate.refine.baseline import make_baseline
+from calibrate.refine.duplication import duplicate_channels
 from qtools.formats import write_model
 from qtools.graph import Activation
 from tests.calibrate.report.support import spoiled
@@ -16,9 +15,8 @@ from tests.calibrate.support import kinds
 from tests.support import KERNELS, VALID, Builder, worst_sqnr
 
 
-def refined_float_model(content, data, **options):
-    intake = take_in(content, data, Options(**options))
-    return Drafter(intake, *measure(intake), Choices()).refined().model
+def after(step, content, data):
+    return step(make_baseline(load(content, data, Options()))).model
 
 
 def pooled_net(head):
@@ -36,7 +34,7 @@ def pooled_net(head):
 def test_a_split_pool_computes_the_same_and_rounds_better(head, always_refined):
     b, content = pooled_net(head)
     data, unseen = b.samples(64), b.samples(64)
-    model = refined_float_model(content, data)
+    model = after(duplicate_channels, content, data)
     assert next(op for op in model.ops() if op.kind == "AVERAGE_POOL_2D").outputs[0].shape == (1, 2, 2, 16)
     assert worst_sqnr(content, write_model(model), unseen) > 100
     split, whole = (calibrate(content, data, skip=skip).model for skip in ((), ["pooling"]))
@@ -83,7 +81,7 @@ def net_with_dead_channels(weight_in_dead_channels=0.0):
 def test_dead_channels_carry_copies_of_the_sensitive_one():
     content, samples = net_with_dead_channels()
     data, unseen = samples(64), samples(64)
-    assert worst_sqnr(content, write_model(refined_float_model(content, data)), unseen) > 45
+    assert worst_sqnr(content, write_model(after(duplicate_channels, content, data)), unseen) > 45
     filled, left = (calibrate(content, data, skip=skip) for skip in ((), ["duplication"]))
     assert "Filled 2 dead channels with copies of sensitive ones." in filled.summary["notes"]
     assert worst_sqnr(content, filled.model, unseen) > worst_sqnr(content, left.model, unseen) + 1

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from calibrate import calibrate
-from calibrate.methods.gptq import Inputs
+from calibrate.methods.gptq import Hessian
 from calibrate.options import STEPS, STEPS_BY_EFFORT
 from calibrate.runtime.isolation import CAN_FORK
 from qtools.formats import read_model
@@ -37,7 +37,7 @@ def test_a_refinement_that_helps_is_kept():
 
 @pytest.mark.skipif(not CAN_FORK, reason="the patched rounding reaches a worker by fork")
 def test_a_refinement_that_goes_wrong_is_thrown_away(monkeypatch):
-    monkeypatch.setattr(Inputs, "round", lambda self, weights, *_, **__: np.zeros_like(weights))
+    monkeypatch.setattr(Hessian, "round", lambda self, weights, *_, **__: np.zeros_like(weights))
     result = calibrate(*cnn())
     assert result.summary["refinement"]["kept"] == "plain"
     assert result.model == calibrate(*cnn(), skip=set(STEPS) - {"outliers"}).model

@@ -4,11 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from calibrate.plan import Scheme, make_plan
+from calibrate.plan import make_plan
 from calibrate.rewrite import rewrite
 from calibrate.targets import target_for
 from qtools.formats import read_model, write_model
 from qtools.graph import Quantization
+from tests.calibrate.rules.support import scheme_of
 from tests.support import Builder, run_litert
 
 RELU = 1
@@ -22,7 +23,7 @@ def plainly_quantized(content, data, io="float32", **scheme):
     graph.outputs, probe.signatures = [op.outputs[0] for op in graph.ops], []
     values = dict(zip((t.name for t in graph.outputs), run_litert(write_model(probe), data), strict=True)) | data
     ranges = {name: (float(found.min()), float(found.max())) for name, found in values.items()}
-    return write_model(rewrite(make_plan(model, target_for("tflite").table, ranges, Scheme(io=io, **scheme))).model)
+    return write_model(rewrite(make_plan(model, target_for("tflite").table, ranges, scheme_of(io=io, **scheme))).model)
 
 
 def small_cnn(names=("first", "second", "out")):

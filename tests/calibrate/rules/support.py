@@ -9,10 +9,10 @@ import pytest
 
 from calibrate.collect.extremes import collect_extremes
 from calibrate.collect.recurrent import inner_ranges
-from calibrate.context import Job
+from calibrate.context import Context
 from calibrate.data import load_samples
 from calibrate.options import Options
-from calibrate.plan import Plan, Scheme, make_plan
+from calibrate.plan import OpConfig, Override, Plan, Scheme, make_plan
 from calibrate.rewrite import rewrite
 from calibrate.runtime.isolation import Child
 from calibrate.runtime.runnable import Runnable
@@ -58,13 +58,19 @@ class _InProcess(Workers):
         yield start()(indices)
 
 
+def scheme_of(activations="int8", weights="int8", per_channel=True, precisions=None, **others):
+    overrides = {name: Override.to(*choice) for name, choice in (precisions or {}).items()}
+    return Scheme(OpConfig(activations, weights, per_channel), overrides=overrides, **others)
+
+
 def quantize(model, data, target="litert", table=None, ranges=None, **scheme):
     name_uniquely(model)
     samples, workers = load_samples(data, model), _InProcess(1)
-    job = Job(Options(target=target), table or target_for("tflite", target).table, samples, workers)
-    runnable, indices = Runnable(model, feedback=scheme.get("feedback", {})), range(len(samples))
-    measured = collect_extremes(runnable, job.table, samples, indices, workers).ranges()
-    plan = make_plan(model, job.table, measured | inner_ranges(job, model, indices) | (ranges or {}), Scheme(**scheme))
+    context = Context(Options(target=target), target_for("tflite", target), samples, workers)
+    table, scheme = table or context.table, scheme_of(**scheme)
+    runnable, indices = Runnable(model, feedback=scheme.feedback), range(len(samples))
+    measured = collect_extremes(runnable, table, samples, indices, workers).ranges()
+    plan = make_plan(model, table, measured | inner_ranges(context, model, indices) | (ranges or {}), scheme)
     content = write_model(rewrite(plan).model)
     return Quantized(plan, read_model(content), content, write_model(model), data)
 

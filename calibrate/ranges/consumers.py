@@ -1,4 +1,4 @@
-"""What each tensor's readers need of it, and the range that serves them best."""
+"""What each tensor's consumers need of it, and the range that serves them best."""
 
 import math
 
@@ -17,7 +17,7 @@ _POOLING_GAIN = 2.0
 _CLIPPING_COST = 0.3
 
 
-class Demands:
+class Consumers:
     """Arrays are [2, channels or 1]: distances below and above zero."""
 
     def __init__(self, model: Model, table: Table, statistics: Statistics, precision: str) -> None:
@@ -31,7 +31,7 @@ class Demands:
         self.limits: dict[Tensor, Array] = {}  # beyond them a tensor has no values, or they make no difference
         self.clamped: set[Tensor] = set()  # cut off somewhere other than zero
         self.averaged: dict[Tensor, float] = {}  # how many of its values an average in the same encoding takes
-        self.readers: dict[Tensor, list[Op]] = {}
+        self.consumers: dict[Tensor, list[Op]] = {}
         self.outputs = {tensor for graph in model.graphs for tensor in graph.outputs}
         for graph in model.graphs:
             self._trace(graph)
@@ -47,7 +47,7 @@ class Demands:
 
     def ranges(self) -> dict[str, Range]:
         found: dict[Tensor, Range] = {}
-        for tensor in self.limits:  # readers come first
+        for tensor in self.limits:  # consumers come first
             if tensor in self.tails:
                 below, above = self.bounds(tensor, jointly=True)[:, 0].tolist()
                 found[tensor] = (-below, above)
@@ -55,20 +55,20 @@ class Demands:
                     lows, highs = zip(*(found[copy] for copy in copies), strict=True)
                     found[tensor] = (max(min(lows), -below), min(max(highs), above))
         for tensor, limits in list(found.items()):
-            for op in self.readers[tensor] if tensor in self.averaged else []:
+            for op in self.consumers[tensor] if tensor in self.averaged else []:
                 if self.table.rules.get(op.kind, Rule({})).scales is Scales.SHARED and op.outputs[0] in found:
                     found[op.outputs[0]] = limits  # an average stays within what it averages
         return {tensor.name: limits for tensor, limits in found.items()}
 
     def _copies(self, tensor: Tensor, found: dict[Tensor, Range]) -> list[Tensor]:
-        """If the tensor's readers only pass its values on: what they pass them to."""
-        readers = self.readers[tensor]
-        copies = [output for op in readers for output in op.outputs]
-        passed_on = all((rule := self.table.get(op)) and _passes_on(rule) for op in readers)
+        """If the tensor's consumers only pass its values on: what they pass them to."""
+        consumers = self.consumers[tensor]
+        copies = [output for op in consumers for output in op.outputs]
+        passed_on = all((rule := self.table.get(op)) and _passes_on(rule) for op in consumers)
         return copies if passed_on and tensor not in self.outputs and all(copy in found for copy in copies) else []
 
     def _trace(self, graph: Graph) -> None:
-        self.readers |= graph.consumers()
+        self.consumers |= graph.consumers()
         made = [(tensor, op) for op in reversed(graph.ops) for tensor in op.outputs]
         for tensor, maker in [*made, *((tensor, None) for tensor in graph.inputs)]:
             if tensor.dtype != FLOAT:
@@ -77,8 +77,8 @@ class Demands:
             limits = _distances(cut_off)
             if math.isfinite(cut_off[1]):
                 self.clamped.add(tensor)
-            if self.readers[tensor] and tensor not in self.outputs:
-                needs = np.broadcast_arrays(*(self._need(op, tensor) for op in self.readers[tensor]))
+            if self.consumers[tensor] and tensor not in self.outputs:
+                needs = np.broadcast_arrays(*(self._need(op, tensor) for op in self.consumers[tensor]))
                 limits = np.minimum(limits, np.max(needs, axis=0))
             self.limits[tensor] = limits
 

@@ -1,0 +1,97 @@
+"""Each tensor's range: by the recipe, by the method that was asked for, or else by what its consumers need."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from calibrate.collect.statistics import Statistics
+from calibrate.context import Context
+from calibrate.methods import ranges as methods
+from calibrate.plan.links import find_links
+from calibrate.plan.records import tensor_at
+from calibrate.ranges.consumers import Consumers
+from calibrate.recipe import Choices
+from calibrate.rules.rule import INT8, INT16
+from qtools.dtypes import BITS, Range
+from qtools.graph import Model
+
+NEED_HISTOGRAMS = ("percentile", "mse", "kl")
+
+
+@dataclass(frozen=True)
+class Ranges:
+    context: Context
+    model: Model
+    statistics: Statistics
+    choices: Choices
+    consumer_aware: bool = False
+
+    def given(self, default: str, precisions: Mapping[str, str]) -> dict[str, Range]:
+        """For operators in the `default` precision, but for those named. Finer steps leave room for wider ranges."""
+        ranges = dict(self._narrow if default == INT8 else self._wide)
+        for name in precisions.keys() & ranges.keys():
+            ranges[name] = (self._narrow if precisions[name] == INT8 else self._wide)[name]
+        return ranges
+
+    @cached_property
+    def methods(self) -> dict[str, str]:
+        """The tensors for which a method was named."""
+        method = self.context.options.method
+        return (dict.fromkeys(self.statistics.names, method) if method else {}) | self.choices.methods
+
+    @cached_property
+    def pinned(self) -> dict[str, Range]:
+        """The recipe's ranges, also for the tensors that share an encoding with those it names."""
+        pinned = dict(self.choices.ranges)
+        links = find_links(self.model, self.context.table, {}) if pinned else []
+        pairs = [[t.name for t in (*link.tensors, tensor_at(link.ports[0]))] for link in links if len(link.ports) == 1]
+        for names in [*pairs, *reversed(pairs), *pairs]:
+            if known := [pinned[name] for name in names if name in pinned]:
+                pinned = dict.fromkeys(names, known[0]) | pinned
+        return pinned
+
+    @cached_property
+    def _narrow(self) -> dict[str, Range]:
+        return self._in(INT8)
+
+    @cached_property
+    def _wide(self) -> dict[str, Range]:
+        return self._in(INT16)
+
+    def _in(self, precision: str) -> dict[str, Range]:
+        options = self.context.options
+        named, better = _by_method(self.statistics, self.methods, precision, options.percentiles), {}
+        if self.consumer_aware:
+            better = self._by_consumers(precision)
+        elif precision == INT16 != options.activations:
+            # A tensor promoted to int16 can spare a bit, and one clipped sample would undo what that gained.
+            better = {name: (2 * low, 2 * high) for name, (low, high) in named.items()}
+        return named | {name: ends for name, ends in better.items() if name not in self.methods} | self.pinned
+
+    def _by_consumers(self, precision: str) -> dict[str, Range]:
+        found = Consumers(self.model, self.context.table, self.statistics, precision).ranges()
+        observed = self.statistics.ranges()
+        for name, step in self.statistics.grids.items() if precision == INT8 else []:
+            if name in found and (exact := methods.on_grid(step, observed[name], 255)):
+                found[name] = exact
+        return found
+
+
+def _by_method(
+    statistics: Statistics, chosen: Mapping[str, str], precision: str, percentiles: Range | None
+) -> dict[str, Range]:
+    """`chosen` names each tensor's method. One without a histogram, such as a loop's inner tensor, keeps min/max."""
+    found, extremes, steps = statistics.ranges(), statistics.per_sample() if chosen else {}, 2 ** BITS[precision] - 1
+    for name in chosen.keys() & found.keys():
+        match chosen[name], statistics.histograms.get(name):
+            case "sample-percentile", _:
+                found[name] = methods.sample_percentile(*extremes[name], percentiles or methods.SAMPLE_PERCENTILES)
+            case "moving-average", _:
+                found[name] = methods.moving_average(*extremes[name])
+            case "percentile", histogram if histogram:
+                found[name] = methods.percentile(histogram, percentiles or methods.VALUE_PERCENTILES)
+            case "mse", histogram if histogram:
+                found[name] = methods.mse(histogram, steps)
+            case "kl", histogram if histogram:
+                found[name] = methods.kl(histogram, steps)
+    return found
