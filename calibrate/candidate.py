@@ -12,6 +12,7 @@ from calibrate.context import Context
 from calibrate.dialects import dialect_of
 from calibrate.methods.weights import IntegerWeights
 from calibrate.plan import OpConfig, Override, Plan, Scheme, make_plan
+from calibrate.plan.records import op_name
 from calibrate.ranges import NEED_HISTOGRAMS, Ranges
 from calibrate.recipe import Choices
 from calibrate.rewrite import Rewritten, rewrite
@@ -26,6 +27,7 @@ class Candidate:
     scheme: Scheme
     remarks: tuple[str, ...] = ()
     fitted: Mapping[Op, IntegerWeights] = field(default_factory=dict)  # other layers are rounded to nearest
+    whole: Model | None = None  # the float model before its norms were spelled out, until a step changes it
 
     @staticmethod
     def of(context: Context, model: Model, statistics: Statistics, remarks: Iterable[str] = ()) -> Candidate:
@@ -60,8 +62,11 @@ class Candidate:
 
     @cached_property
     def plan(self) -> Plan:
-        ranges = self.ranges.given(self.scheme.activations, self.scheme.precisions)
-        return make_plan(self.model, self.context.table, ranges, self.scheme)
+        """Ranges depend on the precision of what reads them, and the planner may depart from what was asked."""
+        asked = self.ranges.given(self.scheme.activations, self.scheme.precisions)
+        plan = make_plan(self.model, self.context.table, asked, self.scheme)
+        decided = self.ranges.given(self.scheme.activations, self.scheme.precisions, plan.precision)
+        return plan if decided == asked else make_plan(self.model, self.context.table, decided, self.scheme)
 
     @cached_property
     def rewritten(self) -> Rewritten:
@@ -78,16 +83,18 @@ class Candidate:
             names = [name for name, method in self.ranges.methods.items() if method in NEED_HISTOGRAMS]
             statistics = add_histograms(self.context, model, statistics, names)
         ranges = replace(self.ranges, model=model, statistics=statistics)
-        return replace(self, ranges=ranges, remarks=(*self.remarks, *remarks), fitted={})
+        return replace(self, ranges=ranges, remarks=(*self.remarks, *remarks), fitted={}, whole=None)
 
     def with_overrides(self, overrides: Mapping[str, Override]) -> Candidate:
         """Layers that were fitted to other precisions would cancel errors that are no longer there, so none is kept."""
-        return replace(self, scheme=replace(self.scheme, overrides={**self.scheme.overrides, **overrides}), fitted={})
+        names = set(map(op_name, self.model.ops()))
+        own = {name: override for name, override in overrides.items() if name in names}
+        return replace(self, scheme=replace(self.scheme, overrides={**self.scheme.overrides, **own}), fitted={})
 
 
 @dataclass(frozen=True)
 class Step:
     """One way to a better candidate. Where it has nothing to do, it returns the one that it was given."""
 
-    name: str  # as --skip knows it
+    name: str | None  # as --skip knows it; None always runs
     run: Callable[[Candidate], Candidate]

@@ -7,6 +7,7 @@ from calibrate.data import Samples
 from calibrate.options import Options
 from calibrate.recipe import Recipe
 from calibrate.rules.rule import FLOAT, Table
+from calibrate.runtime.reference import Reference
 from calibrate.runtime.runnable import Runnable
 from calibrate.runtime.workers import Shard, Workers
 from calibrate.targets import Target
@@ -27,19 +28,30 @@ class Context:
     samples: Samples
     workers: Workers
     fitted: Shard = ()  # the samples that anything may be fitted to
+    held_out: Shard = ()  # those that only judge; any other is corrupt
     feedback: Mapping[str, str] = field(default_factory=dict)  # output tensor -> input tensor
     recipe: Recipe = field(default_factory=Recipe)
     io: str = FLOAT
     format: str = "tflite"  # of the user's file, and so of the result
     source: ModelSource = b""
     paths: Sequence[object] = ()  # never to be written over
+    reference: Reference | None = None  # the user's float model on the held-out samples or, without any, on a few
 
     @property
     def table(self) -> Table:
         return self.target.table
 
+    @property
+    def sound(self) -> list[int]:
+        return sorted([*self.fitted, *self.held_out])
+
     def runnable(self, model: Model) -> Runnable:
-        return Runnable(model, feedback=self.feedback)
+        left_out = frozenset(range(len(self.samples))).difference(self.sound)
+        return Runnable(model, feedback=self.feedback, left_out=left_out)
+
+    def runtime_for(self, model: Model) -> str | None:
+        """What judges a result: the target's own runtime, which reaches only the first signature."""
+        return self.target.runtime if len(model.entry_points()) == 1 else None
 
     def spread(self, indices: Shard, count: int) -> list[int]:
         """Up to `count` of the indices for each signature, evenly spaced."""

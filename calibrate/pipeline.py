@@ -1,13 +1,18 @@
 """The whole order of work."""
 
-from calibrate.candidate import Step
+from collections.abc import Mapping
+
+from calibrate.candidate import Candidate, Step
 from calibrate.data import DataSource
 from calibrate.load import load
 from calibrate.options import Options
-from calibrate.refine.baseline import make_baseline
+from calibrate.plan import Override
+from calibrate.refine.baseline import check_recipe, make_baseline, save_statistics
 from calibrate.refine.clipping import clip_ranges
 from calibrate.refine.duplication import duplicate_channels
 from calibrate.refine.equalization import equalize_channels
+from calibrate.refine.outliers import separate_outliers
+from calibrate.refine.pooling import split_global_pools
 from calibrate.refine.selection import select
 from calibrate.result import Result
 from calibrate.summary import refuse_float_operators, summarize, summarize_recording
@@ -15,6 +20,10 @@ from calibrate.summary.keywords import takes_keywords_of
 from qtools.formats import ModelSource
 
 STEPS = (
+    Step("equalization", separate_outliers),
+    Step(None, check_recipe),  # it may name what the step before makes
+    Step(None, save_statistics),  # the steps below need no more than these
+    Step("pooling", split_global_pools),
     Step("duplication", duplicate_channels),
     Step("equalization", equalize_channels),
     Step("clipping", clip_ranges),
@@ -33,10 +42,10 @@ def calibrate(model: ModelSource, data: DataSource | None, options: Options) -> 
     loaded = load(model, data, options)
     baseline = refined = make_baseline(loaded)
     if options.record_only:
-        return summarize_recording(loaded, baseline)
+        return summarize_recording(loaded, check_recipe(baseline))
     refuse_float_operators(baseline)
     for step in STEPS:
-        if step.name in options.steps:
+        if step.name is None or step.name in options.steps:
             refined = step.run(refined)
     selection = select(baseline, refined, loaded)
     if not options.has_goal:
@@ -44,9 +53,8 @@ def calibrate(model: ModelSource, data: DataSource | None, options: Options) -> 
 
     from calibrate.search import meet_goal
 
-    outcome = meet_goal(
-        selection.candidate,
-        loaded.judged_on,
-        lambda overrides: select(baseline, refined.with_overrides(overrides), loaded).candidate,
-    )
+    def refit(overrides: Mapping[str, Override]) -> Candidate:
+        return select(baseline.with_overrides(overrides), refined.with_overrides(overrides), loaded).candidate
+
+    outcome = meet_goal(selection.candidate, loaded.judged_on, refit)
     return summarize(loaded, outcome.candidate, outcome=outcome)

@@ -33,12 +33,13 @@ _WORDS = {"precision": (INT8, INT16, FLOAT), "method": CHOICES["method"]}
 
 @dataclass(frozen=True)
 class Choices:
-    """A recipe applied to one model. A tensor is in at most one of the last three."""
+    """A recipe applied to one model. A tensor is in at most one of `pinned`, `ranges` and `methods`."""
 
     overrides: dict[str, Override] = field(default_factory=dict)  # as `Scheme.overrides`
     pinned: dict[str, tuple[float, int]] = field(default_factory=dict)  # as `Scheme.pinned`
     ranges: dict[str, Range] = field(default_factory=dict)
     methods: dict[str, str] = field(default_factory=dict)
+    unmatched: list[str] = field(default_factory=list)  # a complaint for each entry that names nothing in the model
 
     def overruled(self, plan: Plan) -> list[str]:
         """A warning for each pinned encoding that the plan could not keep."""
@@ -63,7 +64,7 @@ class Recipe:
         choices = Choices()
         ops = [op for op in model.ops() if any(t.dtype == FLOAT for t in [*op.operands, *op.outputs])]
         for number, entry in enumerate(self.operators, 1):
-            for op in _select(entry, ops, f"{self.source}, [[operator]] {number}"):
+            for op in _select(entry, ops, f"{self.source}, [[operator]] {number}", choices.unmatched):
                 if "precision" in entry:
                     choices.overrides[op_name(op)] = Override.to(
                         entry["precision"], "set by the recipe", by_recipe=True
@@ -75,7 +76,7 @@ class Recipe:
             place = f"{self.source}, [[tensor]] {number}"
             if activations == INT16 and entry.get("zero_point"):
                 raise InputError(f"{place}: int16 activations need zero_point = 0.")
-            for name in _matches(entry["name"], names, f"{place}: no float activation is named"):
+            for name in _matches(entry["name"], names, f"{place}: no float activation is named", choices.unmatched):
                 for earlier in (choices.pinned, choices.ranges, choices.methods):
                     earlier.pop(name, None)
                 if "range" in entry:
@@ -186,28 +187,29 @@ def _check_keys(table: Entry, known: Collection[str], place: str) -> None:
             raise InputError(f"{place}: unknown key {key!r}.{_suggest(key, known)} The keys are: {', '.join(known)}.")
 
 
-def _select(entry: Entry, ops: list[Op], place: str) -> list[Op]:
+def _select(entry: Entry, ops: list[Op], place: str, unmatched: list[str]) -> list[Op]:
     what = "float operator"
     if "type" in entry:
         kinds = sorted({op.label for op in ops})
         if (what := entry["type"]) not in kinds:
-            raise InputError(
+            unmatched.append(
                 f"{place}: no float operator has the type {what!r}.{_suggest(what.upper(), kinds)} "
                 f"The model has: {', '.join(kinds)}."
             )
         ops = [op for op in ops if op.label == what]
     if "name" not in entry:
         return ops
-    names = set(_matches(entry["name"], [op_name(op) for op in ops], f"{place}: no {what} has a first output named"))
+    complaint = f"{place}: no {what} has a first output named"
+    names = set(_matches(entry["name"], [op_name(op) for op in ops], complaint, unmatched))
     return [op for op in ops if op_name(op) in names]
 
 
-def _matches(pattern: str, names: list[str], complaint: str) -> list[str]:
+def _matches(pattern: str, names: list[str], complaint: str, unmatched: list[str]) -> list[str]:
     """A name that exists means itself alone, whatever characters it holds."""
     found = [pattern] if pattern in names else [name for name in names if fnmatchcase(name, pattern)]
     if not found:
         hint = _suggest(pattern, names) or " `qtools inspect MODEL --operators` lists the names."
-        raise InputError(f"{complaint} {pattern!r}.{hint}")
+        unmatched.append(f"{complaint} {pattern!r}.{hint}")
     return found
 
 

@@ -16,10 +16,9 @@ from qtools.graph import Model
 
 
 def observed_ranges(context: Context, model: Model, names: Collection[str]) -> dict[str, Range]:
-    """Min and max of the named tensors, for rewrites that depend on their size."""
-    indices = context.spread(context.fitted or range(len(context.samples)), 32)
+    """Min and max of the named tensors, for rewrites that depend on their size. One sample can make the difference."""
     return collect_extremes(
-        context.runnable(model), context.table, context.samples, indices, context.workers, names=names
+        context.runnable(model), context.table, context.samples, context.sound, context.workers, names=names
     ).ranges()
 
 

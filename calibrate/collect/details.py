@@ -65,7 +65,7 @@ def add_grids(context: Context, statistics: Statistics) -> Statistics:
 def _start_counting(
     probe: Probe, samples: Samples, spans: dict[str, Range], most: int
 ) -> Callable[[Shard], dict[str, Array]]:
-    runner = probe.runnable.open()
+    runner = probe.runnable.open(samples.read)
 
     def count(shard: Shard) -> dict[str, Array]:
         counts: dict[str, Array] = {}
@@ -91,7 +91,7 @@ def _thin(most: int, seed: int, _: int, values: Array) -> Array:
 
 
 def _start_rows(probe: Probe, samples: Samples) -> Callable[[Shard], list[tuple[str, float]]]:
-    runner = probe.runnable.open()
+    runner = probe.runnable.open(samples.read)
     return lambda shard: [
         (name, float(values.max(-1).min()))
         for sample in samples.read(shard)

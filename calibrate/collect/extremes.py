@@ -56,7 +56,7 @@ class _Task:
     channel_axes: dict[int, int]
 
     def start(self) -> Callable[[Shard], _Part]:
-        runner = self.probe.runnable.open()
+        runner = self.probe.runnable.open(self.samples.read)
         columns = {name: column for column, name in enumerate(self.names)}
 
         def measure(shard: Shard) -> _Part:

@@ -23,7 +23,7 @@ from qtools.errors import InputError
 from qtools.files import check_writable
 from qtools.formats import ModelSource, read_model
 from qtools.graph import Model
-from qtools.graph.edit import name_uniquely
+from qtools.graph.edit import name_uniquely, share_equal_constants
 from qtools.graph.validation import validate
 
 if TYPE_CHECKING:
@@ -71,6 +71,7 @@ def load(source: ModelSource, data: DataSource | None, options: Options) -> Load
         options = replace(options, activations="int16")  # a recalibrated model keeps its interface
     remarks = dialect.to_float(original)
     name_uniquely(original)
+    share_equal_constants(original)
     saved = None
     if options.statistics:
         from calibrate.load.saved import read_statistics
@@ -98,15 +99,17 @@ def load(source: ModelSource, data: DataSource | None, options: Options) -> Load
     remarks += map(Caution, [*samples.warnings, *(evaluation.warnings if evaluation else [])])
     target = target_for(original.format, options.target)
     context = Context(
-        options, target, samples, workers, range(len(samples)), feedback, recipe, io, format, source, paths
+        options, target, samples, workers, range(len(samples)), (), feedback, recipe, io, format, source, paths
     )
     held_out: list[int] = []
     if len(samples) and (options.steps or options.has_goal or options.recipe):
         fitted, held_out, left_out = split_samples(context, context.runnable(original).is_stream)
-        context, remarks = replace(context, fitted=fitted), remarks + left_out
+        context, remarks = replace(context, fitted=fitted, held_out=held_out), remarks + left_out
     remarks += dialect.reshape_interface(original, context)
     reference = _reference(context, original, held_out)
-    on_evaluation = evaluation and Reference.record(reference.runnable, evaluation, range(len(evaluation)), workers)
+    context = replace(context, reference=reference if len(samples) else None)
+    whole = replace(reference.runnable, left_out=frozenset())
+    on_evaluation = evaluation and Reference.record(whole, evaluation, range(len(evaluation)), workers)
     is_held_out = bool(held_out) and not (saved and np.isin(held_out, saved.statistics.samples).any())
     return Loaded(context, original, remarks, reference, is_held_out, on_evaluation or None, saved)
 

@@ -4,6 +4,8 @@ One routine serves every kind of layer. Weights are in units of their scale and 
 numbers are moderate whatever the model's ranges are.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from qtools.dtypes import Array
@@ -19,18 +21,21 @@ _ROWS_TO_REGRESS = 2  # for each column
 class Hessian:
     """The second moments of a layer's input patches [groups, rows, in], which it centres in place.
 
-    The last `checked` rows are left out of them, to check a regression on.
+    The last `checked` rows are left out of them, to check a regression on. `others` are the patches of other
+    layers with the same weights. Each has its own bias, so its own centre.
     """
 
-    def __init__(self, patches: Array, checked: int = 0) -> None:
+    def __init__(self, patches: Array, checked: int = 0, others: Sequence[Array] = ()) -> None:
         self.rows, self.width = patches.shape[1] - checked, patches.shape[2]
         self.mean = patches.mean(1, keepdims=True)
         patches -= self.mean
         self.centred, self.checking = np.split(patches, [self.rows], axis=1)
         covariance = self.centred.swapaxes(1, 2) @ self.centred
+        for centred in (other - other.mean(1, keepdims=True) for other in others):
+            covariance += centred.swapaxes(1, 2) @ centred
         variances = np.einsum("gii->gi", covariance)
         self.order = np.argsort(variances.sum(0), kind="stable")  # rounding runs backwards: the largest goes first
-        damping = _DAMPING + _DAMPING_WITH_FEW_ROWS * self.width / self.rows
+        damping = _DAMPING + _DAMPING_WITH_FEW_ROWS * self.width / (self.rows + sum(other.shape[1] for other in others))
         variances += variances.mean(1, keepdims=True) * np.float32(damping) + np.float32(1e-6)
         self.factor = _cholesky(covariance.take(self.order, 1).take(self.order, 2))
 
@@ -75,10 +80,6 @@ class Hessian:
         tried = (weights[:, None] / stretches[:, None, None]).reshape(groups, -1, self.width)
         errors = np.square((self.round(tried, limit) - tried)[..., self.order] @ self.factor).sum(-1)
         return np.asarray(stretches[(errors.reshape(groups, -1, outputs) * stretches[:, None] ** 2).argmin(1)])
-
-    def mean_output(self, weights: Array) -> Array:
-        """[groups, out]"""
-        return np.asarray(weights @ self.mean.swapaxes(1, 2))[..., 0]
 
 
 def limit_rows(residual: Array) -> None:

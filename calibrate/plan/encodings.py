@@ -72,6 +72,10 @@ class _Solver:
                 tensor, dtype = op.input(index), INT8 if index in rule.int8_inputs else precision
                 if rule.layer and index == rule.layer(op).weights:
                     self.read[op, index] = self.new_group(tensor, INT8, symmetric=True)
+                elif rule.looks_up and dtype == INT8 and self.plan.is_tied(op):
+                    self.read[op, index] = self.made[op.outputs[0]]
+                    peak = max(*map(abs, value_range(tensor, self.ranges)), 127 * SMALLEST_SCALE)
+                    self.read[op, index].fix(peak / 127, 0, "the table is a layer's weights too")
                 elif tensor.is_constant and index in rule.symmetric_inputs:
                     self.read[op, index] = self.new_group(tensor, dtype, symmetric=True)
                 else:

@@ -2,9 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
+from calibrate.rules.layer import Layer
 from calibrate.rules.rule import FLOAT, INT8, Table
+from calibrate.rules.weight_sets import WeightSet, weight_sets
 from qtools.dtypes import Range
 from qtools.graph import Graph, Model, Op, Quantization, Tensor
 
@@ -91,13 +94,31 @@ class Plan:
     def is_integer(self, op: Op) -> bool:
         return self.precision.get(op, FLOAT) != FLOAT
 
+    @cached_property
+    def weight_sets(self) -> dict[Op, WeightSet]:
+        return weight_sets(self.model, self.table)
+
+    def is_tied(self, op: Op) -> bool:
+        """Whether its weights are an integer layer's and an integer lookup's too. The lookup has one int8 scale."""
+        own = self.weight_sets.get(op)
+        return bool(own and any(map(self.is_integer, own.layers)) and any(map(self.is_integer, own.lookups)))
+
     def weight_type(self, op: Op) -> str:
         rule, config = self.table.rules[op.kind], self.scheme.config(op)
         has_kernel = self.precision[op] in rule.int4_weights and (rule.int4_per_channel or not config.per_channel)
-        return config.weights if has_kernel else INT8
+        return config.weights if has_kernel and not self.is_tied(op) else INT8
 
     def per_channel(self, op: Op) -> bool:
-        return self.scheme.config(op).per_channel
+        return self.scheme.config(op).per_channel and not self.is_tied(op)
+
+    def sharing(self, op: Op) -> dict[Op, Layer]:
+        """The integer layers that can store one copy of this one's weights, itself among them."""
+        form = (self.weight_type(op), self.per_channel(op))
+        return {
+            other: layer
+            for other, layer in self.weight_sets[op].layers.items()
+            if self.is_integer(other) and (self.weight_type(other), self.per_channel(other)) == form
+        }
 
     def encodings(self) -> dict[Tensor, Encoding]:
         """The integer form of each activation that has one: as it is made or, if that is float, first read."""

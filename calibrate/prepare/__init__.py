@@ -1,7 +1,5 @@
 """Float model -> float model that computes the same and quantizes well. One rewrite a file."""
 
-from collections.abc import Callable, Iterable
-
 from calibrate.context import Context, Remarks
 from calibrate.prepare.biases import complete_layers
 from calibrate.prepare.clamps import remove_idle_clamps
@@ -11,24 +9,25 @@ from calibrate.prepare.dequantize import dequantize_model, integer_interface
 from calibrate.prepare.equivalents import lower_operators
 from calibrate.prepare.masks.inputs import shrink_all_masks
 from calibrate.prepare.norms import rebuild_norms, spell_out_norms
+from calibrate.prepare.rewriting import Prepared, Rewrite, apply, prepare
 from calibrate.prepare.shapes import fix_input_shapes, make_static
 from calibrate.prepare.split_outputs import split_outputs
 from qtools.graph import Model
-from qtools.graph.edit import drop_dead_ops, name_uniquely
 from qtools.text import counted
 
 __all__ = [
     "LOWERINGS",
     "REPAIRS",
+    "Prepared",
     "Rewrite",
     "apply",
     "fix_input_shapes",
     "integer_interface",
+    "prepare",
     "reshape_interface",
     "to_float",
 ]
 
-Rewrite = Callable[[Model, Context], Remarks]  # in place
 
 REPAIRS: tuple[Rewrite, ...] = (shrink_all_masks, remove_idle_clamps, complete_layers, rebuild_norms)
 LOWERINGS: tuple[Rewrite, ...] = (spell_out_norms, lower_operators)  # into operators that the target runs
@@ -49,19 +48,3 @@ def to_float(model: Model) -> list[str]:
 def reshape_interface(model: Model, context: Context) -> Remarks:
     """The changes to inputs and outputs that the user asked for, or that the target needs, in place."""
     return make_static(model, context) + (split_outputs(model, context) if context.options.split_outputs else [])
-
-
-def apply(rewrites: Iterable[Rewrite], model: Model, context: Context) -> tuple[Model, Remarks]:
-    """On a copy."""
-    model, remarks = model.copy(), []
-    for rewrite in rewrites:
-        _tidy(model)
-        remarks += rewrite(model, context)
-    _tidy(model)
-    return model, remarks
-
-
-def _tidy(model: Model) -> None:
-    for graph in model.graphs:
-        drop_dead_ops(graph)
-    name_uniquely(model)

@@ -6,6 +6,7 @@ from calibrate.context import Context, Remarks
 from calibrate.rules.rule import FLOAT
 from calibrate.rules.tflite import RESHAPES, layer_of
 from qtools.graph import Graph, Model, Op, Tensor
+from qtools.graph.edit import share_equal_constants
 from qtools.graph.splice import Ops, bypass, reader_counts, replace_ops
 from qtools.text import counted
 
@@ -17,6 +18,8 @@ def complete_layers(model: Model, context: Context) -> Remarks:
         replace_ops(graph, dense)
         products += len(dense)
         biases += _fold_biases(graph)
+    if products:
+        share_equal_constants(model)
     rewrote = f"Rewrote {products} BATCH_MATMUL by a constant as FULLY_CONNECTED, for per-channel weights."
     folded = f"Folded {counted(biases, 'constant ADD')} into the bias of the layer before."
     return [rewrote] * bool(products) + [folded] * bool(biases)

@@ -1,19 +1,19 @@
 """Each tensor's range: by the recipe, by the method that was asked for, or else by what its consumers need."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from calibrate.collect.statistics import Statistics
 from calibrate.context import Context
 from calibrate.methods import ranges as methods
 from calibrate.plan.links import find_links
-from calibrate.plan.records import tensor_at
-from calibrate.ranges.consumers import Consumers
+from calibrate.plan.records import op_name, tensor_at
+from calibrate.ranges.consumers import Consumers, saturates
 from calibrate.recipe import Choices
 from calibrate.rules.rule import INT8, INT16
 from qtools.dtypes import BITS, Range
-from qtools.graph import Model
+from qtools.graph import Model, Op
 
 NEED_HISTOGRAMS = ("percentile", "mse", "kl")
 
@@ -26,11 +26,20 @@ class Ranges:
     choices: Choices
     consumer_aware: bool = False
 
-    def given(self, default: str, precisions: Mapping[str, str]) -> dict[str, Range]:
-        """For operators in the `default` precision, but for those named. Finer steps leave room for wider ranges."""
-        ranges = dict(self._narrow if default == INT8 else self._wide)
-        for name in precisions.keys() & ranges.keys():
-            ranges[name] = (self._narrow if precisions[name] == INT8 else self._wide)[name]
+    _known: dict[object, dict[str, Range]] = field(default_factory=dict, init=False, repr=False)
+
+    def given(
+        self, default: str, precisions: Mapping[str, str], decided: Mapping[Op, str] | None = None
+    ) -> dict[str, Range]:
+        """For operators in the `default` precision, but for those named. Finer steps leave room for wider ranges.
+
+        `decided` is what the planner made of that.
+        """
+        consumers = {op: (decided or {}).get(op) or precisions.get(op_name(op), default) for op in self._saturating}
+        ranges = dict(self._in(default, consumers))
+        for precision in set(precisions.values()):
+            own = self._in(INT8 if precision == INT8 else INT16, consumers)
+            ranges |= {name: own[name] for name in precisions.keys() & own.keys() if precisions[name] == precision}
         return ranges
 
     @cached_property
@@ -51,25 +60,28 @@ class Ranges:
         return pinned
 
     @cached_property
-    def _narrow(self) -> dict[str, Range]:
-        return self._in(INT8)
+    def _saturating(self) -> list[Op]:
+        table = self.context.table
+        return [op for op in self.model.ops() if self.consumer_aware and (rule := table.get(op)) and saturates(rule)]
 
-    @cached_property
-    def _wide(self) -> dict[str, Range]:
-        return self._in(INT16)
+    def _in(self, precision: str, consumers: Mapping[Op, str]) -> dict[str, Range]:
+        key = (precision, *consumers.values())
+        if key not in self._known:
+            self._known[key] = self._choose(precision, consumers)
+        return self._known[key]
 
-    def _in(self, precision: str) -> dict[str, Range]:
+    def _choose(self, precision: str, consumers: Mapping[Op, str]) -> dict[str, Range]:
         options = self.context.options
         named, better = _by_method(self.statistics, self.methods, precision, options.percentiles), {}
         if self.consumer_aware:
-            better = self._by_consumers(precision)
+            better = self._by_consumers(precision, consumers)
         elif precision == INT16 != options.activations:
             # A tensor promoted to int16 can spare a bit, and one clipped sample would undo what that gained.
             better = {name: (2 * low, 2 * high) for name, (low, high) in named.items()}
         return named | {name: ends for name, ends in better.items() if name not in self.methods} | self.pinned
 
-    def _by_consumers(self, precision: str) -> dict[str, Range]:
-        found = Consumers(self.model, self.context.table, self.statistics, precision).ranges()
+    def _by_consumers(self, precision: str, consumers: Mapping[Op, str]) -> dict[str, Range]:
+        found = Consumers(self.model, self.context.table, self.statistics, precision, consumers).ranges()
         observed = self.statistics.ranges()
         for name, step in self.statistics.grids.items() if precision == INT8 else []:
             if name in found and (exact := methods.on_grid(step, observed[name], 255)):

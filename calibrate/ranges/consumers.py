@@ -1,6 +1,7 @@
 """What each tensor's consumers need of it, and the range that serves them best."""
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -20,8 +21,16 @@ _CLIPPING_COST = 0.3
 class Consumers:
     """Arrays are [2, channels or 1]: distances below and above zero."""
 
-    def __init__(self, model: Model, table: Table, statistics: Statistics, precision: str) -> None:
-        self.table, self.statistics, self.precision = table, statistics, precision
+    def __init__(
+        self,
+        model: Model,
+        table: Table,
+        statistics: Statistics,
+        precision: str,
+        saturating: Mapping[Op, str] | None = None,
+    ) -> None:
+        """`precision` is the tensors' own. `saturating` gives that of the operators for which it `saturates`."""
+        self.table, self.statistics, self.precision, self.saturating = table, statistics, precision, saturating or {}
         self.steps = 2 ** BITS[precision] - 1
         self.tails = {
             tensor: Tails.fit(peaks)
@@ -89,15 +98,18 @@ class Consumers:
         output = op.outputs[0]
         if rule.scales is Scales.SHARED and output.size and tensor.size > output.size:
             self.averaged[tensor] = tensor.size / output.size
+        precision = self.saturating.get(op, self.precision)
+        if precision == FLOAT:  # its result resolves what an integer one would not, and a LOG after it may need that
+            return _UNLIMITED
         if rule.normalizes_rows and tensor.name in self.statistics.lowest_row_peaks:
             # Together, a row's entries this far below its largest hold less than half a step of probability.
-            depth = math.log(tensor.shape[-1] * self.steps * 2) / (op.options.get("beta") or 1)
+            depth = math.log(tensor.shape[-1] * (2 ** BITS[precision] - 1) * 2) / (op.options.get("beta") or 1)
             return np.array([[max(depth - self.statistics.lowest_row_peaks[tensor.name], 0)], [np.inf]])
         if rule.adds and (other := self._reach_of_other(op, tensor)) is not None:
             return np.asarray(self._fitted_to(tensor, self.limits[output] + other[::-1]))
         if _passes_on(rule):
             return np.asarray(np.minimum(self.limits[output].max(1, keepdims=True), _distances(rule.useful_input)))
-        return _distances(rule.useful_input) * (1 if self.precision == INT8 else _SATURATION_FOR_INT16)
+        return _distances(rule.useful_input) * (1 if precision == INT8 else _SATURATION_FOR_INT16)
 
     def _reach_of_other(self, op: Op, tensor: Tensor) -> Array | None:
         """How far a sum's other term can move it back into the range that matters."""
@@ -109,6 +121,11 @@ class Consumers:
     def _fitted_to(self, tensor: Tensor, distances: Array) -> Array:
         matches = tensor in self.tails and self.tails[tensor].peak.shape == distances.shape
         return distances if matches else distances.max(1, keepdims=True)
+
+
+def saturates(rule: Rule) -> bool:
+    """Whether far inputs make no difference only because the result is rounded."""
+    return rule.normalizes_rows or (rule.useful_input != EVERYTHING and not rule.clamps)
 
 
 def _passes_on(rule: Rule) -> bool:

@@ -1,15 +1,19 @@
 """The first candidate: the prepared float model with its statistics, measured now or read from a file."""
 
-from calibrate import prepare
+from dataclasses import replace
+
 from calibrate.candidate import Candidate
 from calibrate.collect import collect
 from calibrate.collect.details import add_grids, add_histograms, add_row_peaks
+from calibrate.collect.statistics import Statistics
+from calibrate.context import Context
 from calibrate.dialects import dialect_of
 from calibrate.load import Loaded
 from calibrate.load.holdout import outlier_warnings
-from calibrate.refine.outliers import tame_outliers
-from calibrate.refine.pooling import split_global_pools
+from calibrate.prepare import prepare
+from qtools.errors import InputError
 from qtools.files import write_atomically
+from qtools.graph import Model
 from qtools.text import counted
 
 
@@ -23,23 +27,34 @@ def make_baseline(loaded: Loaded) -> Candidate:
         if saved.model:
             remarks += dialect.reshape_interface(saved.model, context)
         return Candidate.of(context, saved.model or loaded.original, saved.statistics, remarks)
-    model, remarks = loaded.original, []
-    if not options.record_only:
-        outliers, pools = (
-            [tame_outliers] * ("equalization" in options.steps),
-            [split_global_pools] * ("pooling" in options.steps),
-        )
-        model, remarks = prepare.apply([*dialect.REPAIRS, *outliers, *dialect.LOWERINGS, *pools], model, context)
-    remarks = [*loaded.remarks, *remarks]
-    in_full = bool(options.save_statistics or options.steps & {"clipping", "equalization"})
-    statistics = collect(context, model, channels=in_full)
+    repairs, lowerings = ((), ()) if options.record_only else (dialect.REPAIRS, dialect.LOWERINGS)
+    prepared = prepare(repairs, lowerings, loaded.original, context)
+    remarks = [*loaded.remarks, *prepared.remarks, *prepared.lowering_remarks]
+    statistics = measure(context, prepared.model)
     if "outliers" not in options.steps and "outliers" not in options.skip:
-        remarks += outlier_warnings(context, model, statistics)
-    if in_full:
-        statistics = add_grids(context, add_row_peaks(context, model, statistics))
-    if options.save_statistics:
+        remarks += outlier_warnings(context, prepared.model, statistics)
+    return replace(Candidate.of(context, prepared.model, statistics, remarks), whole=prepared.whole)
+
+
+def measure(context: Context, model: Model) -> Statistics:
+    """All that the steps to come will ask for."""
+    in_full = bool(context.options.save_statistics or context.options.steps & {"clipping", "equalization"})
+    statistics = collect(context, model, channels=in_full)
+    return add_grids(context, add_row_peaks(context, model, statistics)) if in_full else statistics
+
+
+def check_recipe(candidate: Candidate) -> Candidate:
+    if candidate.choices.unmatched:
+        raise InputError(candidate.choices.unmatched[0])
+    return candidate
+
+
+def save_statistics(candidate: Candidate) -> Candidate:
+    context, model = candidate.context, candidate.model
+    if context.options.save_statistics:
         from calibrate.load.saved import pack_statistics
 
-        statistics = add_histograms(context, model, statistics, statistics.names)
-        write_atomically(options.save_statistics, pack_statistics(statistics, model, context, remarks), context.paths)
-    return Candidate.of(context, model, statistics, remarks)
+        statistics = add_histograms(context, model, candidate.statistics, candidate.statistics.names)
+        content = pack_statistics(statistics, model, context, list(candidate.remarks))
+        write_atomically(context.options.save_statistics, content, context.paths)
+    return candidate

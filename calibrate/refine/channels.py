@@ -6,6 +6,7 @@ import numpy as np
 
 from calibrate.rules.layer import Layer
 from calibrate.rules.rule import Table
+from calibrate.rules.weight_sets import WeightSet, weight_sets
 from qtools.dtypes import Array
 from qtools.graph import Activation, Model, Op, Tensor
 
@@ -22,6 +23,8 @@ def label_channels(
         web.pin(*graph.inputs, *graph.outputs)
         for op in graph.ops:
             web.connect(op)
+    for weights in {own for own in weight_sets(model, table).values() if own.is_shared}:
+        web.tie(weights)
     labels = _components(np.concatenate(web.pairs, axis=1), 1 + sum(widths.values()))
     return {tensor: labels[nodes] for tensor, nodes in web.nodes.items()}
 
@@ -37,6 +40,16 @@ class _Web:
         self.pairs += [
             np.stack([nodes, np.full_like(nodes, PINNED)]) for t in tensors if (nodes := self.nodes.get(t)) is not None
         ]
+
+    def tie(self, weights: WeightSet) -> None:
+        """All readers of one constant take the same factors."""
+        inputs = [op.input(layer.data) for op, layer in weights.layers.items()]
+        for side in (inputs, [op.outputs[0] for op in weights.layers]):
+            widths = {len(self.nodes.get(tensor, ())) for tensor in side}
+            if weights.lookups or len(widths) > 1 or 0 in widths:
+                self.pin(*side)
+            else:
+                self.pairs += [np.stack([self.nodes[side[0]], self.nodes[tensor]]) for tensor in side[1:]]
 
     def connect(self, op: Op) -> None:
         rule, layer = self.table.get(op), self.table.layer(op)

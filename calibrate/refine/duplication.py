@@ -13,10 +13,10 @@ import numpy as np
 from calibrate.candidate import Candidate
 from calibrate.collect.statistics import Statistics
 from calibrate.refine.equalization import with_values
-from calibrate.refine.fitting import with_shared_weights
 from calibrate.rewrite import real_weights
 from calibrate.rules.layer import Layer
 from calibrate.rules.rule import INT16, Table
+from calibrate.rules.weight_sets import weight_sets
 from qtools.dtypes import Array
 from qtools.graph import Activation, Model, Op
 from qtools.graph.edit import name_uniquely
@@ -42,7 +42,7 @@ def _fill_dead_channels(
     model: Model, table: Table, statistics: Statistics, frozen: Collection[str]
 ) -> tuple[Statistics, int]:
     """In place, in each run of a full layer, a depthwise one and a full one. Also returns the number of copies."""
-    shared, ranges = with_shared_weights(model, table), statistics.ranges()
+    shared, ranges = {op for op, own in weight_sets(model, table).items() if own.is_shared}, statistics.ranges()
     peaks, count = dict(statistics.peaks), 0
     for graph in model.graphs:
         readers = graph.consumers()

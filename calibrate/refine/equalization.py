@@ -11,9 +11,8 @@ from calibrate.collect.statistics import Statistics
 from calibrate.methods.equalization import equalizing_factors
 from calibrate.ranges.consumers import Consumers
 from calibrate.refine.channels import label_channels
-from calibrate.refine.fitting import with_shared_weights
-from calibrate.rules.layer import Layer
 from calibrate.rules.rule import FLOAT, INT8, Table
+from calibrate.rules.weight_sets import WeightSet, weight_sets
 from qtools import dtypes
 from qtools.dtypes import Array
 from qtools.graph import Model, Op, Tensor
@@ -50,10 +49,7 @@ def equalize(model: Model, table: Table, statistics: Statistics, frozen: Collect
     }
     if not widths:
         return {}
-    untouched = [
-        t for op, layer in with_shared_weights(model, table).items() for t in (op.input(layer.data), *op.outputs)
-    ]
-    labels = label_channels(model, table, widths, [*untouched, *(t for t in widths if t.name in frozen)])
+    labels = label_channels(model, table, widths, [t for t in widths if t.name in frozen])
     labels = {tensor: own for tensor, own in labels.items() if own.any()}
     if not labels:
         return {}
@@ -64,27 +60,34 @@ def equalize(model: Model, table: Table, statistics: Statistics, frozen: Collect
     ]
     by_label = equalizing_factors(list(labels.values()), reaches, capped).astype(np.float32)
     factors = {tensor: by_label[own] for tensor, own in labels.items() if (by_label[own] != 1).any()}
+    for weights in dict.fromkeys(weight_sets(model, table).values()):
+        scale_layers(weights, factors)
     for op in model.ops():
-        if layer := table.layer(op):
-            _scale_layer(op, layer, factors.get(op.input(layer.data)), factors.get(op.outputs[0]))
-        elif op.outputs and op.outputs[0] in factors:
+        if not table.layer(op) and op.outputs and op.outputs[0] in factors:
             _scale_constants(op, table.rules[op.kind].channels(op) or {}, factors[op.outputs[0]])
     name_uniquely(model)
     return {tensor.name: own for tensor, own in factors.items()}
 
 
-def _scale_layer(op: Op, layer: Layer, before: Array | None, after: Array | None) -> None:
-    if before is None and after is None:
-        return
-    weights, bias = op.input(layer.weights), op.optional_input(layer.bias)
-    matrix = layer.matrix(weights.values)
-    if before is not None:
-        matrix = matrix / np.tile(before.reshape(layer.groups, 1, -1), matrix.shape[2] * layer.groups // len(before))
-    if after is not None:
-        matrix = matrix * after.reshape(layer.groups, -1, 1)
-        if bias:
+def scale_layers(weights: WeightSet, factors: Mapping[Tensor, Array]) -> None:
+    """Undo the factors on the layers' inputs, and apply those on their outputs. All readers have the same."""
+    scaled = None
+    for op, layer in weights.layers.items():
+        before, after = factors.get(op.input(layer.data)), factors.get(op.outputs[0])
+        if before is None and after is None:
+            return
+        if scaled is None:
+            matrix = layer.matrix(weights.weights.values)
+            if before is not None:
+                matrix = matrix / np.tile(
+                    before.reshape(layer.groups, 1, -1), matrix.shape[2] * layer.groups // len(before)
+                )
+            if after is not None:
+                matrix = matrix * after.reshape(layer.groups, -1, 1)
+            scaled = dtypes.encode(layer.from_matrix(matrix, weights.weights.shape), FLOAT)
+        op.inputs[layer.weights] = replace(op.input(layer.weights), data=scaled)
+        if after is not None and (bias := op.optional_input(layer.bias)):
             op.inputs[layer.bias] = with_values(bias, bias.values * after)
-    op.inputs[layer.weights] = with_values(weights, layer.from_matrix(matrix, weights.shape))
 
 
 def _scale_constants(op: Op, links: Mapping[int, tuple[Array, Array]], after: Array) -> None:

@@ -7,31 +7,40 @@ out, for n times the weights in that one layer.
 
 import numpy as np
 
-from calibrate.context import Context, Remarks
+from calibrate.candidate import Candidate
 from calibrate.rules.rule import Table
+from calibrate.rules.weight_sets import weight_sets
 from qtools.graph import VALID, Graph, Model, Op, Tensor
+from qtools.graph.edit import name_uniquely
 
 _GROWTH = {"default": 0.04, "max": 0.16}  # of the model's weights
 _LARGEST_SHARE_OF_POSITIONS = 0.25  # smaller windows gain little: the input's own rounding takes over
 
 
-def split_global_pools(model: Model, context: Context) -> Remarks:
-    notes = []
-    weights = sum(op.input(layer.weights).size for op in model.ops() if (layer := context.table.layer(op)))
-    allowance = weights * _GROWTH[context.options.effort]
+def split_global_pools(candidate: Candidate) -> Candidate:
+    context, statistics, notes = candidate.context, candidate.statistics, []
+    if not any(map(_is_global_pool, candidate.model.ops())):
+        return candidate
+    model = candidate.model.copy()
+    sets = weight_sets(model, context.table)
+    allowance = sum(own.weights.size for own in set(sets.values()) if own.layers) * _GROWTH[context.options.effort]
     for graph in model.graphs:
-        pools = [op for op in graph.ops if _is_global_pool(op)]
-        readers = graph.consumers() if pools else {}
-        for pool in pools:
+        readers = graph.consumers()
+        for pool in filter(_is_global_pool, graph.ops):
             path = _path_to_layer(graph, readers, pool, context.table)
-            if path and (parts := _parts(pool.input(0), 1 + allowance / path[-1].input(1).size)) != (1, 1):
+            if not path or sets[path[-1]].is_shared:
+                continue
+            if (parts := _parts(pool.input(0), 1 + allowance / path[-1].input(1).size)) != (1, 1):
                 allowance -= (parts[0] * parts[1] - 1) * path[-1].input(1).size
                 _split(pool, path[:-1], path[-1], parts)
+                for op in [pool, *path[:-1]]:  # an average stays within what it averages
+                    statistics = statistics.repeating(pool.input(0).name, op.outputs[0].name, op.outputs[0].shape[-1])
                 notes.append(
                     f"AVERAGE_POOL_2D {pool.outputs[0].name!r} averages {parts[0]}x{parts[1]} parts, "
                     "and the next layer averages those."
                 )
-    return notes
+    name_uniquely(model)
+    return candidate.with_model(model, statistics, notes) if notes else candidate
 
 
 def split_pools_like(model: Model, quantized: Model, table: Table) -> None:

@@ -18,20 +18,22 @@ class Selection:
 def select(baseline: Candidate, refined: Candidate, loaded: Loaded) -> Selection:
     """Fit the refined candidate's layers, then keep whichever of the two does better on the held-out samples."""
     context, reference = loaded.context, loaded.reference
-    if baseline.scheme != refined.scheme:
-        baseline = replace(baseline, scheme=refined.scheme)
     if not context.options.steps - {"outliers"}:
         return Selection(baseline)
     if not context.fitted:
         return Selection(refined)
+    runtime, has_rival = context.runtime_for(baseline.model), not baseline.choices.unmatched
     try:
         refined = fit_layers(refined)
-        after = min(reference.sqnr(refined.content).values())
+        after = min(reference.sqnr(refined.content, runtime).values())
     except RuntimeFailure as failure:
         given_up = Caution(f"The refined model was given up, because {failure}.")
-        return Selection(replace(baseline, remarks=(*baseline.remarks, given_up)))
-    if not loaded.is_held_out:  # on the samples that set its ranges, min/max looks better than it is
+        return Selection(replace(baseline, remarks=(*baseline.remarks, given_up)) if has_rival else refined)
+    if not (loaded.is_held_out and has_rival):  # on the samples that set its ranges, min/max looks better than it is
         return Selection(refined)
-    before = min(reference.sqnr(baseline.content).values())
+    try:
+        before = min(reference.sqnr(baseline.content, runtime).values())
+    except RuntimeFailure:
+        return Selection(refined)
     kept, label = (refined, "refined") if after >= before else (baseline, "plain")
     return Selection(kept, {"plain_sqnr_db": before, "refined_sqnr_db": after, "kept": label})

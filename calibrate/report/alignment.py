@@ -91,7 +91,7 @@ def _twin(study: Study, factors: Mapping[str, float]) -> Side:
 
 def _start(study: Study, factors: Mapping[str, float] | None) -> Callable[[Shard], Tally]:
     run_original = study.open_original()
-    run_other = study.open_quantized() if factors is None else _twin(study, factors).open()
+    run_other = study.open_quantized() if factors is None else _twin(study, factors).open(study.samples)
 
     def measure(shard: Shard) -> Tally:
         tally = Tally()

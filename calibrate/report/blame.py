@@ -122,7 +122,10 @@ def _start(study: Study) -> Callable[[Shard], Tally]:
     pieces = {index: _Pieces(model, model.graphs[index]) for index in study.pairing.graphs}
     given = [t for op in model.ops() if _holds_state(op) for t in op.outputs if t.dtype != "resource"]
     names = [tensor.name for tensor in [*given, *study.pairing.inputs] if tensor.dtype != "string"]
-    run_original, run_quantized = study.original.revealing({n: n for n in names}).open(), study.open_quantized()
+    run_original, run_quantized = (
+        study.original.revealing({n: n for n in names}).open(study.samples),
+        study.open_quantized(),
+    )
 
     def trace(shard: Shard) -> Tally:
         tally = Tally()

@@ -93,8 +93,7 @@ def compare_models(
     `sources` are the float model, the quantized model and any other paths: the report names the first two, and
     writes over none.
     """
-    quantized = quantized.copy()
-    study = _study(original, quantized, _pair_and_name(original, quantized), samples, feedback or {})
+    study = _study_of_copies(original, quantized, samples, feedback or {})
     return replace(_report(study, indices, workers, None, []), _sources=sources)
 
 
@@ -103,13 +102,19 @@ def first_finding(
 ) -> Finding | None:
     """As `compare_models`, for a model's own result and in little time: a large model's layers are ranked by how
     much the error grows across them, not by experiment."""
-    study = _study(original, quantized, _pair_and_name(original, quantized), samples, feedback)
+    study = _study_of_copies(original, quantized, samples, feedback)
     if _tracing_values(study) * _FEWEST_TRACED <= _FREE_VALUES / 4:
         return next(iter(_report(study, _spread(study, indices, 8), workers, None, []).findings), None)
     layers = measure_layers(study, _spread(study, indices, 1), workers, {})
     if not layers:
         return None
     return untraced_finding(estimate_culprit(layers), Context(study, layers))
+
+
+def _study_of_copies(original: Model, quantized: Model, samples: Samples, feedback: Mapping[str, str]) -> Study:
+    original, quantized = original.copy(), quantized.copy()
+    split_pools_like(original, quantized, target_for(original.format).table)
+    return _study(original, quantized, _pair_and_name(original, quantized), samples, feedback)
 
 
 def _pair_and_name(original: Model, quantized: Model) -> Pairing:

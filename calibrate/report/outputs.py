@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from calibrate.data import Sample
+from calibrate.methods.answers import THRESHOLDS, answers
 from calibrate.report.study import Study
 from calibrate.report.tally import Tally
 from calibrate.runtime.reference import Outputs, decibels, output_labels, powers
@@ -70,7 +71,11 @@ def _output_tensors(study: Study) -> dict[str, Tensor]:
 
 
 def _start(study: Study, keep: bool) -> Callable[[Shard], tuple[Tally, list[tuple[Outputs, Outputs]]]]:
-    run_original, run_quantized, tensors = study.original.open(), study.quantized.open(), _output_tensors(study)
+    run_original, run_quantized, tensors = (
+        study.original.open(study.samples),
+        study.quantized.open(study.samples),
+        _output_tensors(study),
+    )
     labels = study.samples.labels
     batch = 0 if labels is None or labels.min() < 0 else len(labels) // len(study.samples)
     classes = int(labels.max()) + 1 if labels is not None else 0
@@ -151,15 +156,12 @@ def _count_hits(tally: Tally, outputs: Mapping[str, tuple[Array, Array]], truth:
         width = wanted.size // len(truth)
         is_rows = wanted.shape == got.shape and wanted.size == width * len(truth) and width in (1, *wanted.shape[-1:])
         if is_rows and wanted.dtype.kind == "f" and width and classes <= max(width, 2):
-            scores = (values.reshape(-1, width) for values in (wanted, got))
-            before, after = ((s.argmax(1) if width > 1 else s[:, 0] > 0.5) == truth for s in scores)
-            cases = {
-                "seen": truth,
-                "right": truth[before],
-                "lost": truth[before & ~after],
-                "won": truth[after & ~before],
-            }
-            tally.put(_ALL, **{key: np.bincount(found, minlength=classes) for key, found in cases.items()})
+            counts = []
+            for threshold in THRESHOLDS:
+                before, after = (answers(values.reshape(-1, width), threshold) == truth for values in (wanted, got))
+                cases = (truth, truth[before], truth[before & ~after], truth[after & ~before])  # seen, right, lost, won
+                counts.append([np.bincount(found, minlength=classes) for found in cases])
+            tally.put(_ALL, hits=np.array(counts))
             return
 
 
@@ -190,9 +192,9 @@ def _slice_rows(label: str, sums: Row, tensor: Tensor) -> list[Row]:
 
 
 def _by_class(sums: Row) -> tuple[list[Row], Row | None]:
-    if "seen" not in sums:
+    if "hits" not in sums:
         return [], None
-    counts = np.array([sums[key] for key in ("seen", "right", "lost", "won")])
+    counts = max(sums["hits"], key=lambda by_threshold: by_threshold[1].sum())
     rows = [{"label": label} | _accuracy(*found) for label, found in enumerate(counts.T.tolist()) if found[0]]
     seen, right, lost, won = counts.sum(1).tolist()
     # Agresti and Min's interval for paired proportions, which holds when few answers differ.

@@ -33,18 +33,21 @@ class Side:
     def revealing(self, shown: Mapping[str, str]) -> "Side":
         return replace(self, runnable=expose(self.runnable, set(shown.values())).runnable, shown=shown)
 
-    def open(self) -> Callable[[Sample], dict[str, Array]]:
+    def open(self, samples: Samples) -> Callable[[Sample], dict[str, Array]]:
         """A function from a sample to the shown tensors, in their stored type."""
-        runner = self.runnable.open()
+        runner = self.runnable.open(lambda indices: map(self._own, samples.read(indices)))
 
         def run(sample: Sample) -> dict[str, Array]:
-            feed = {self.inputs[name]: values for name, values in sample.feed.items()}
-            own = Sample(sample.index, self.graphs[sample.graph], feed)
+            own = self._own(sample)
             outputs = self.runnable.model.graphs[own.graph].outputs
             values = {tensor.name: value for tensor, value in zip(outputs, runner.visit(own), strict=True)}
             return {name: values[own_name] for name, own_name in self.shown.items() if own_name in values}
 
         return run
+
+    def _own(self, sample: Sample) -> Sample:
+        feed = {self.inputs[name]: values for name, values in sample.feed.items()}
+        return Sample(sample.index, self.graphs[sample.graph], feed)
 
 
 @dataclass(frozen=True)
@@ -66,10 +69,10 @@ class Study:
         return workers.map(partial(start, self), indices, label, in_order=self.original.runnable.is_stream)
 
     def open_original(self) -> Callable[[Sample], dict[str, Array]]:
-        return self.original.revealing({pair.name: pair.name for pair in self.pairs}).open()
+        return self.original.revealing({pair.name: pair.name for pair in self.pairs}).open(self.samples)
 
     def open_quantized(self) -> Callable[[Sample], dict[str, Array]]:
-        return self.quantized.revealing({pair.name: pair.quantized.name for pair in self.pairs}).open()
+        return self.quantized.revealing({pair.name: pair.quantized.name for pair in self.pairs}).open(self.samples)
 
     def comparable(self, ours: Mapping[str, Array], theirs: Mapping[str, Array]) -> Iterator[tuple[Pair, Array, Array]]:
         for pair in self.pairs:

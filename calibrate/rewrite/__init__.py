@@ -35,7 +35,8 @@ class Rewritten:
 def rewrite(plan: Plan, fitted: Mapping[Op, IntegerWeights] | None = None) -> Rewritten:
     """Layers that are not in `fitted` are rounded to nearest."""
     source = plan.model
-    writers = [_GraphWriter(plan, graph, fitted or {}) for graph in source.graphs]
+    rounded: dict[Op, IntegerWeights] = {}
+    writers = [_GraphWriter(plan, graph, fitted or {}, rounded) for graph in source.graphs]
     graphs = [writer.write() for writer in writers]
     signatures = []
     for signature in source.signatures:
@@ -52,24 +53,46 @@ def rewrite(plan: Plan, fitted: Mapping[Op, IntegerWeights] | None = None) -> Re
 
 def real_weights(op: Op, layer: Layer) -> tuple[Array, Array]:
     """A float layer's matrix [groups, out, in] and bias [groups, out]."""
-    matrix, bias = layer.matrix(op.input(layer.weights).values), op.optional_input(layer.bias)
-    return matrix, bias.values.reshape(matrix.shape[:2]) if bias else np.zeros(matrix.shape[:2], np.float32)
+    return layer.matrix(op.input(layer.weights).values), real_bias(op, layer)
 
 
-def set_weights(plan: Plan, op: Op, twin: Op, fitted: IntegerWeights | None = None) -> None:
-    """Give the integer twin of a layer its weights and bias."""
-    layer, per_channel = plan.table.layer(op), plan.per_channel(op)
-    assert layer
-    source, dtype = op.input(layer.weights), plan.weight_type(op)
-    if fitted is None:
-        matrix, bias = real_weights(op, layer)
-        input_scale = plan.read_as[op, layer.data].scale
-        scales = weight_scales(matrix, bias, input_scale, plan.precision[op], dtype, per_channel)
-        fitted = IntegerWeights(round_to_nearest(matrix, scales, dtype), scales, bias)
-    scales = fitted.scales.ravel() if per_channel else fitted.scales.ravel()[:1]
-    quantization = Quantization.of(scales, 0, layer.out_axis if per_channel else 0)
-    values = layer.from_matrix(fitted.matrix, source.shape)
-    twin.inputs[layer.weights] = Tensor.constant(source.name, values, dtype, quantization)
+def real_bias(op: Op, layer: Layer) -> Array:
+    bias, channels = op.optional_input(layer.bias), op.input(layer.weights).shape[layer.out_axis]
+    return (bias.values if bias else np.zeros(channels, np.float32)).reshape(layer.groups, -1)
+
+
+def safe_scales(plan: Plan, op: Op, matrix: Array) -> Array:
+    """For these weights in the layer's place: the finest scales that suit every layer that shares them."""
+    dtype, per_channel = plan.weight_type(op), plan.per_channel(op)
+    needs = [
+        weight_scales(
+            matrix,
+            real_bias(other, layer),
+            plan.read_as[other, layer.data].scale,
+            plan.precision[other],
+            dtype,
+            per_channel,
+        )
+        for other, layer in plan.sharing(op).items()
+    ]
+    return np.asarray(np.max(needs, axis=0))
+
+
+def nearest_weights(plan: Plan, op: Op) -> IntegerWeights:
+    matrix, bias = real_weights(op, plan.weight_sets[op].layers[op])
+    scales = safe_scales(plan, op, matrix)
+    return IntegerWeights(round_to_nearest(matrix, scales, plan.weight_type(op)), scales, bias)
+
+
+def set_weights(plan: Plan, op: Op, twin: Op, fitted: IntegerWeights, stored: Tensor | None = None) -> None:
+    """Give the integer twin of a layer its weights and bias. `stored` is those weights, if they are a tensor yet."""
+    layer, per_channel = plan.weight_sets[op].layers[op], plan.per_channel(op)
+    source, scales = op.input(layer.weights), fitted.scales.ravel()[: None if per_channel else 1]
+    if stored is None:
+        quantization = Quantization.of(scales, 0, layer.out_axis if per_channel else 0)
+        values = layer.from_matrix(fitted.matrix, source.shape)
+        stored = Tensor.constant(source.name, values, plan.weight_type(op), quantization)
+    twin.inputs[layer.weights] = stored
     _set_bias(plan, op, twin, layer, fitted.bias.ravel(), scales)
 
 
@@ -92,6 +115,8 @@ class _GraphWriter:
     plan: Plan
     source: Graph
     fitted: Mapping[Op, IntegerWeights]
+    rounded: dict[Op, IntegerWeights]  # in all graphs, by the first of the layers that share them
+    stored: dict[Op, Tensor] = field(default_factory=dict)  # the same, in this graph
     ops: list[Op] = field(default_factory=list)
     twins: dict[Op, Op] = field(default_factory=dict)
     forms: dict[tuple[Tensor, Encoding], Tensor] = field(default_factory=dict)
@@ -121,7 +146,7 @@ class _GraphWriter:
             rule, precision = plan.table.rules[op.kind], plan.precision[op]
             twin.options.update(rule.options.get(precision, {}))
             if plan.table.layer(op):
-                set_weights(plan, op, twin, self.fitted.get(op))
+                self.give_weights(op, twin)
             elif rule.recurrent:
                 set_operands(plan, op, twin)
             elif rule.layer:
@@ -131,6 +156,16 @@ class _GraphWriter:
                 _set_bias(plan, op, twin, layer, bias.values if bias else np.zeros(channels), scale)
             twin.version = max(op.version, rule.versions[precision], rule.special_version(twin))
         return twin
+
+    def give_weights(self, op: Op, twin: Op) -> None:
+        sharing = self.plan.sharing(op)
+        first, layer = next(iter(sharing)), sharing[op]
+        if first not in self.rounded:
+            fitted = next((self.fitted[other] for other in sharing if other in self.fitted), None)
+            self.rounded[first] = fitted or nearest_weights(self.plan, op)
+        own = self.fitted.get(op) or replace(self.rounded[first], bias=real_bias(op, layer))
+        set_weights(self.plan, op, twin, own, self.stored.get(first))
+        self.stored[first] = twin.input(layer.weights)
 
     def narrowing(self, op: Op, twin: Op) -> list[Op]:
         """If the int8 kernel has to write int16, make it do so, and return the operator that undoes that."""

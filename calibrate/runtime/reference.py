@@ -94,7 +94,7 @@ def decibels(signal: float, noise: float) -> float:
 
 
 def _start(runnable: Runnable, samples: Samples) -> Callable[[Shard], list[Outputs]]:
-    runner, labels = runnable.open(), output_labels(runnable.model)
+    runner, labels = runnable.open(samples.read), output_labels(runnable.model)
 
     def run(shard: Shard) -> list[Outputs]:
         results = ((sample.graph, runner.outputs(sample)) for sample in samples.read(shard))

@@ -1,6 +1,6 @@
 """Run a float or quantized model in real units, with inputs and outputs named as the user knows them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,6 +11,10 @@ from qtools import affine
 from qtools.dtypes import Array
 from qtools.graph import Model, Tensor
 from qtools.graph.encoding import real_values
+
+_LEAD_IN = 256  # samples
+
+Read = Callable[[Iterable[int]], Iterable[Sample]]
 
 
 def to_stored(values: Array, tensor: Tensor) -> Array:
@@ -28,21 +32,25 @@ class Runnable:
     content: bytes | None = None
     runtime: str | None = None
     feedback: Mapping[str, str] = field(default_factory=dict)  # output tensor -> the input that it feeds next time
+    left_out: frozenset[int] = frozenset()  # corrupt samples, which must not reach a stream's state
 
     @property
     def is_stream(self) -> bool:
         """Whether one run affects the next, so that samples must be fed in order to a single session."""
         return bool(self.feedback) or any(op.kind == "ASSIGN_VARIABLE" for op in self.model.ops())
 
-    def open(self) -> "Runner":
-        return Runner(self, open_session(self.model, self.runtime, self.content))
+    def open(self, read: Read | None = None) -> "Runner":
+        """Given `read`, a stream is also fed the samples that lead up to each one that is asked for."""
+        return Runner(self, open_session(self.model, self.runtime, self.content), read if self.is_stream else None)
 
 
 @dataclass
 class Runner:
     runnable: Runnable
     session: Session
+    read_earlier: Read | None = None
     state: dict[str, Array] = field(default_factory=dict)
+    next_index: int = 0
 
     def outputs(self, sample: Sample) -> dict[str, Array]:
         """Every output in real units, by tensor name."""
@@ -51,6 +59,14 @@ class Runner:
 
     def visit(self, sample: Sample, read: Reader | None = None) -> list[Array]:
         """As `Session.run`, from real inputs."""
+        if self.read_earlier:
+            skipped = range(max(self.next_index, sample.index - _LEAD_IN), sample.index)
+            for earlier in self.read_earlier(index for index in skipped if index not in self.runnable.left_out):
+                self._run(earlier, None)
+            self.next_index = sample.index + 1
+        return self._run(sample, read)
+
+    def _run(self, sample: Sample, read: Reader | None) -> list[Array]:
         graph, feedback = self.runnable.model.graphs[sample.graph], self.runnable.feedback
         feed = {t.name: to_stored(self.state.get(t.name, sample.feed[t.name]), t) for t in graph.inputs}
         if not feedback:

@@ -8,6 +8,7 @@ import numpy as np
 
 from calibrate.candidate import Candidate
 from calibrate.context import Context
+from calibrate.methods.answers import THRESHOLDS, answers
 from calibrate.runtime import RuntimeFailure
 from calibrate.runtime.reference import Outputs, Reference, decibels, powers, run_model
 from calibrate.runtime.workers import Shard
@@ -51,13 +52,16 @@ def judge(candidate: Candidate, references: Sequence[Reference]) -> Verdict:
 def _judge_one(candidate: Candidate, reference: Reference) -> Verdict:
     options = candidate.context.options
     try:
-        got = run_candidate(candidate, reference, reference.indices, "Checking the goal")
+        runtime = candidate.context.runtime_for(candidate.model)
+        got = run_candidate(candidate, reference, reference.indices, "Checking the goal", runtime)
     except RuntimeFailure as failure:
         return Verdict(False, -1000.0, f"no result, as {failure}")
     parts = [] if options.min_sqnr is None else [judge_sqnr(reference.outputs, got, options.min_sqnr)]
     if options.max_drop is not None:
-        labels = _labels(reference)
-        parts.append(judge_drop(_classes(reference.outputs) == labels, _classes(got) == labels, options.max_drop))
+        labels, before, after = _labels(reference), _scores(reference.outputs), _scores(got)
+        threshold = max(THRESHOLDS, key=lambda threshold: (answers(before, threshold) == labels).sum())
+        hits = (answers(scores, threshold) == labels for scores in (before, after))
+        parts.append(judge_drop(next(hits), next(hits), options.max_drop))
     figures = " and ".join(part.figures for part in parts) + f" on {len(got)} samples"
     errors = dict(zip(reference.indices, map(_error, reference.outputs, got), strict=True))
     return Verdict(all(p.met for p in parts), min((p.surplus for p in parts), default=0), figures, errors)
@@ -67,8 +71,12 @@ def _error(wanted: Outputs, got: Outputs) -> float:
     return sum(powers(values, got[label])[1] for label, values in wanted.items())
 
 
-def run_candidate(candidate: Candidate, reference: Reference, indices: Shard, label: str) -> list[Outputs]:
-    runnable = replace(reference.runnable, model=read_model(candidate.content), content=candidate.content)
+def run_candidate(
+    candidate: Candidate, reference: Reference, indices: Shard, label: str, runtime: str | None = None
+) -> list[Outputs]:
+    runnable = replace(
+        reference.runnable, model=read_model(candidate.content), content=candidate.content, runtime=runtime
+    )
     return list(run_model(runnable, reference.samples, indices, reference.workers, label))
 
 
@@ -124,7 +132,6 @@ def _labels(reference: Reference) -> Array:
     return np.resize(labels, (len(reference.samples), rows))[list(reference.indices)].ravel()
 
 
-def _classes(outputs: Sequence[Outputs]) -> Array:
+def _scores(outputs: Sequence[Outputs]) -> Array:
     scores = np.concatenate([np.atleast_2d(next(iter(sample.values()))) for sample in outputs])
-    scores = scores.reshape(-1, scores.shape[-1])
-    return scores.argmax(1) if scores.shape[1] > 1 else scores[:, 0] > 0.5
+    return scores.reshape(-1, scores.shape[-1])

@@ -50,9 +50,8 @@ def summarize(
 ) -> Result:
     context, plan, reference = loaded.context, candidate.plan, loaded.judged_on
     refuse_float_operators(candidate)
-    runtime = context.target.runtime if len(candidate.model.entry_points()) == 1 else None
     try:
-        sqnr = reference.sqnr(candidate.content, runtime)
+        sqnr = reference.sqnr(candidate.content, context.runtime_for(candidate.model))
         verified = context.target.verify(candidate.content, context.workers)
     except RuntimeFailure as failure:
         raise QtoolsError(
@@ -120,7 +119,7 @@ def _report(candidate: Candidate, reference: Reference) -> Report:
     workers = replace(context.workers, executor=None)  # it may be shut down by the time a report is asked for
     quantized, sources = read_model(candidate.content), [context.source, candidate.content, *context.paths]
     return compare_models(
-        candidate.model,
+        reference.runnable.model,
         quantized,
         reference.samples,
         reference.indices,
@@ -139,7 +138,7 @@ def _advice(candidate: Candidate, reference: Reference, worst: float) -> str:
     try:
         quantized = read_model(candidate.content)
         finding = first_finding(
-            candidate.model, quantized, reference.samples, reference.indices, context.workers, context.feedback
+            reference.runnable.model, quantized, reference.samples, reference.indices, context.workers, context.feedback
         )
     except RuntimeFailure:
         finding = None

@@ -1,8 +1,12 @@
 """Edits that any pass over a model needs: unique names, dead code, and cutting operators out."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
+
+from qtools.dtypes import Bytes
 from qtools.graph import Graph, Model, Op, Tensor
 
 
@@ -19,6 +23,23 @@ def name_uniquely(model: Model) -> None:
         while not tensor.name or owners.setdefault(tensor.name, tensor) is not tensor:
             next_number[stem] = next_number.get(stem, 0) + 1
             tensor.name = f"{stem}_{next_number[stem]}"
+
+
+def share_equal_constants(model: Model) -> None:
+    """Give equal constants one `data` object, by which `shared_constants` knows them."""
+    similar: dict[tuple[int, bytes], list[Bytes]] = {}
+    for tensor in model.tensors():
+        if (data := tensor.data) is not None:
+            known = similar.setdefault((len(data), data[:: len(data) // 256 | 1].tobytes()), [])
+            tensor.data = next((other for other in known if other is data or np.array_equal(other, data)), data)
+            known += [data] if tensor.data is data else []
+
+
+def shared_constants(model: Model) -> set[Tensor]:
+    """The matrices and kernels that several operators read. To change one for a single reader stores it twice."""
+    read = [t for op in model.ops() for t in dict.fromkeys(op.operands) if t.is_constant and len(t.shape) > 1]
+    readers = Counter(id(tensor.data) for tensor in read)
+    return {tensor for tensor in read if readers[id(tensor.data)] > 1}
 
 
 def substitute(model: Model, replacements: Mapping[Tensor, Tensor]) -> None:

@@ -1,4 +1,4 @@
-"""Huge constants that only mean "ignore this" become the smallest value that does the same context."""
+"""Huge constants that only mean "ignore this" become the smallest value that does the same job."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -49,7 +49,7 @@ def shrink_masks(model: Model, context: Context, known: Mapping[Tensor, Range]) 
         largest = max((value for _, value in changes), key=abs) + 0.0
         remarks.append(
             f"Replaced {counted(len(changes), 'huge mask or fill value')} before {kinds} by the smallest that does "
-            f"the same context ({'the largest is now ' * (len(changes) > 1)}{largest:.3g})."
+            f"the same job ({'the largest is now ' * (len(changes) > 1)}{largest:.3g})."
         )
     return remarks
 

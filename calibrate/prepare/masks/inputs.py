@@ -13,8 +13,6 @@ from qtools.dtypes import EVERYTHING, Range
 from qtools.graph import Graph, Model, Op, Tensor
 from qtools.graph.splice import Ops, bypass
 
-_LOOKED_AT = 64
-
 
 def shrink_all_masks(model: Model, context: Context) -> Remarks:
     """Each such input gets MAXIMUM with a huge constant, which then shrinks like any other fill."""
@@ -57,9 +55,7 @@ def _may_be_mask(graph: Graph, tensor: Tensor) -> bool:
 
 def _ordinary_range(context: Context, graph: int, tensor: Tensor) -> Range | None:
     """Of the samples' values that are not huge, if there are huge negative ones and they stand well apart."""
-    indices = [
-        i for i in context.spread(range(len(context.samples)), _LOOKED_AT) if context.samples.graph_of(i) == graph
-    ]
+    indices = [index for index in context.sound if context.samples.graph_of(index) == graph]
     values = np.unique(np.concatenate([[0], *(np.unique(s.feed[tensor.name]) for s in context.samples.read(indices))]))
     huge, others = values[is_huge(values)], values[~is_huge(values)]
     return span_of(others) if huge.size and huge.max() <= -max(SMALLEST_FILL, 10 * np.abs(others).max()) else None

@@ -6,17 +6,19 @@ from calibrate.prepare.norms.lowering import lower_norms
 from calibrate.prepare.norms.standins import gather_norms
 from calibrate.prepare.norms.streams import find_streams
 from qtools.graph import Model
+from qtools.graph.edit import shared_constants
 from qtools.text import counted
 
 
 def rebuild_norms(model: Model, context: Context) -> Remarks:
     """Leaves each norm whole, as a stand-in that steps can edit, until `spell_out_norms`."""
-    count = sum(gather_norms(graph) for graph in model.graphs)
+    shared = shared_constants(model)
+    count = sum(gather_norms(graph, shared) for graph in model.graphs)
     if not count:
         return []
     for graph in model.graphs:
-        fold_attention_scales(graph)
-        for stream in find_streams(graph):
+        fold_attention_scales(graph, shared)
+        for stream in find_streams(graph, shared):
             stream.centre()
     return [f"Rebuilt {counted(count, 'norm')} from operators that are accurate in integers."]
 

@@ -1,12 +1,14 @@
 """The constant factor on attention logits moves into the weights of the queries, which saves a pass over them."""
 
+from collections.abc import Set
+
 from calibrate.prepare.norms.standins import is_dense
 from calibrate.prepare.norms.streams import scale_outputs
 from qtools.graph import Graph, Op, Tensor
 from qtools.graph.splice import bypass, reader_counts
 
 
-def fold_attention_scales(graph: Graph) -> None:
+def fold_attention_scales(graph: Graph, shared: Set[Tensor]) -> None:
     producers, readers = graph.producers(), reader_counts(graph)
 
     def maker(tensor: Tensor) -> Op | None:
@@ -20,7 +22,7 @@ def fold_attention_scales(graph: Graph) -> None:
         if factor.is_constant and factor.size == 1 and logits.shape == op.outputs[0].shape:
             product = maker(logits)
             queries = maker(product.input(0)) if product and product.kind == "BATCH_MATMUL" else None
-            if queries and is_dense(queries) and not queries.activation:
+            if queries and is_dense(queries) and not queries.activation and queries.input(1) not in shared:
                 scale_outputs(queries, factor.values.ravel())
                 folded[op] = logits
     bypass(graph, folded)

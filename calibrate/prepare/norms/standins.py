@@ -5,6 +5,7 @@ NORM:   x / sqrt(sum((scales * x)^2) + epsilon) along the last axis, after centr
 AFFINE: gain * x + offset, by channel.
 """
 
+from collections.abc import Set
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from qtools.graph.splice import replace_ops
 NORM, AFFINE = "NORM", "AFFINE"
 
 
-def gather_norms(graph: Graph) -> int:
+def gather_norms(graph: Graph, shared: Set[Tensor]) -> int:
     """Put the stand-ins in the place of every norm, and return how many there were."""
     norms, producers = find_norms(graph), graph.producers()
     replacements: dict[Op, list[Op]] = {}
@@ -33,7 +34,7 @@ def gather_norms(graph: Graph) -> int:
             first = []
     if norms:
         replace_ops(graph, replacements)
-        _fold_affines(graph)
+        _fold_affines(graph, shared)
         drop_dead_ops(graph)
     return len(norms)
 
@@ -68,12 +69,12 @@ def with_width(tensor: Tensor, name: str, width: int) -> Tensor:
     return tensor.like(name, shape=(*tensor.shape[:-1], width), shape_signature=signature)
 
 
-def _fold_affines(graph: Graph) -> None:
+def _fold_affines(graph: Graph, shared: Set[Tensor]) -> None:
     """Dense layers take over the gain and offset, and read the norm itself."""
     producers = graph.producers()
     for op in filter(is_dense, graph.ops):
         source = producers.get(op.input(0))
-        if source and source.kind == AFFINE and not source.activation:
+        if source and source.kind == AFFINE and not source.activation and op.input(1) not in shared:
             if op.options.get("keep_num_dims") and dims(source.input(0)) != dims(op.input(0)):
                 continue
             weights = op.input(1).values

@@ -3,7 +3,7 @@
 Whatever is done to the channels of all its sources happens to every tensor in it, and its readers can undo it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -97,8 +97,9 @@ def scale_inputs(op: Op, factors: Array) -> None:
         set_constant(op, 1, op.input(1).values * factors.astype(np.float32))
 
 
-def find_streams(graph: Graph) -> list[Stream]:
-    """The streams that norms read, and that nothing reads but norms and dense layers."""
+def find_streams(graph: Graph, shared: Set[Tensor]) -> list[Stream]:
+    """The streams that norms read, and that nothing reads but norms and dense layers. Operators with `shared`
+    weights, which may not change, stay outside."""
     producers, consumers = graph.producers(), graph.consumers()
     streams: list[Stream] = []
     seen: set[Tensor] = set()
@@ -106,9 +107,11 @@ def find_streams(graph: Graph) -> list[Stream]:
         stream, escapes = Stream(graph, [norm.input(0)]), False
         for tensor in stream.tensors:  # grows as tensors are found
             maker = producers.get(tensor)
-            linked = [op for op in [maker, *consumers[tensor]] if op and _carried(op)]
+            linked = [
+                op for op in [maker, *consumers[tensor]] if op and _carried(op) and shared.isdisjoint(op.operands)
+            ]
             others = [op for op in consumers[tensor] if op not in linked and op.kind != "SHAPE"]
-            if maker and (maker in linked or _is_source(maker)):
+            if maker and (maker in linked or (_is_source(maker) and shared.isdisjoint(maker.operands))):
                 stream.sources += [] if maker in linked else [maker]
                 stream.readers += others
                 escapes |= tensor in graph.outputs
@@ -120,6 +123,7 @@ def find_streams(graph: Graph) -> list[Stream]:
                 ends = dict.fromkeys([*map(op.input, _carried(op)), *op.outputs])
                 stream.tensors += [end for end in ends if not end.is_constant and end not in stream.tensors]
         seen.update(stream.tensors)
+        escapes |= not all(shared.isdisjoint(op.operands) for op in stream.readers)
         if not escapes and all(op.kind == NORM or is_dense(op) for op in stream.readers):
             streams.append(stream)
     return streams

@@ -16,6 +16,15 @@ _CHECKED_EVERY = 5
 
 
 @dataclass(frozen=True)
+class Observed:
+    """A layer's patches [groups, rows, in], which fitting may overwrite."""
+
+    exact: Array  # in the float model
+    patches: Array  # in the quantized one, in steps if they are integers
+    checked: int  # the last rows come from samples that nothing is fitted to
+
+
+@dataclass(frozen=True)
 class Patches:
     layer: Layer
     channels: int

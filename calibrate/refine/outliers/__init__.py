@@ -1,12 +1,33 @@
 """Transformers have a few channels, neurons and rows that are far larger than the rest. Set them apart."""
 
-from calibrate.context import Context, Remarks
+from dataclasses import replace
+
+from calibrate.candidate import Candidate
+from calibrate.context import Caution, Context, Remarks
+from calibrate.dialects import dialect_of
+from calibrate.prepare import prepare
 from calibrate.prepare.norms.standins import NORM
+from calibrate.refine.baseline import measure
 from calibrate.refine.outliers.channels import add_knees, shrink_outlier_channels
 from calibrate.refine.outliers.feedforward import find_blocks, split_blocks
 from calibrate.refine.outliers.survey import survey
 from qtools.graph import Model
+from qtools.graph.edit import shared_constants
 from qtools.text import counted
+
+
+def separate_outliers(candidate: Candidate) -> Candidate:
+    if candidate.whole is None:  # saved statistics hold the model as it was after this step
+        return candidate
+    context = candidate.context
+    prepared = prepare([tame_outliers], dialect_of(context.format).LOWERINGS, candidate.whole, context)
+    if all(isinstance(remark, Caution) for remark in prepared.remarks):
+        return replace(candidate, remarks=(*candidate.remarks, *prepared.remarks)) if prepared.remarks else candidate
+    if context.recipe.resolve(prepared.model).unmatched and not candidate.choices.unmatched:
+        return candidate  # the recipe names a tensor that would be gone
+    return Candidate.of(
+        context, prepared.model, measure(context, prepared.model), [*candidate.remarks, *prepared.remarks]
+    )
 
 
 def tame_outliers(model: Model, context: Context) -> Remarks:
@@ -17,8 +38,8 @@ def tame_outliers(model: Model, context: Context) -> Remarks:
         return split_outlier_channels(model, context)
     if all(op.kind != NORM for op in model.ops()):
         return []
-    notes = []
-    blocks = {graph: find_blocks(graph) for graph in model.graphs}
+    notes, shared = [], shared_constants(model)
+    blocks = {graph: find_blocks(graph, shared) for graph in model.graphs}
     found = survey(model, context, (block.hidden for each in blocks.values() for block in each))
     measured = len(found.energies)
     if split := sum(split_blocks(graph, each, found) for graph, each in blocks.items()):
@@ -29,7 +50,7 @@ def tame_outliers(model: Model, context: Context) -> Remarks:
         notes.append(f"Gave a second stage to {counted(knees, 'norm')} whose rows differ widely in size.")
     # With one scale for a whole layer, its weights could not take the outliers.
     if not context.options.per_tensor and (
-        moved := sum(shrink_outlier_channels(graph, found) for graph in model.graphs)
+        moved := sum(shrink_outlier_channels(graph, found, shared) for graph in model.graphs)
     ):
         notes.append(f"Moved {counted(moved, 'outlier channel')} around the norms into the weights.")
     return notes

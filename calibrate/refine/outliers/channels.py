@@ -1,12 +1,14 @@
 """Norms whose input has a few channels, or a few rows, far larger than the rest."""
 
+from collections.abc import Set
+
 import numpy as np
 
 from calibrate.prepare.norms.standins import affine, is_dense
 from calibrate.prepare.norms.streams import find_streams, scale_inputs
 from calibrate.refine.outliers.survey import Survey
 from qtools.dtypes import Array
-from qtools.graph import Graph, Op
+from qtools.graph import Graph, Op, Tensor
 
 _WIDE_SPREAD = 32  # of the rows' sums of squares; beyond it the smallest is left with too few levels
 _KNEE_BELOW = 32  # the largest sum over the knee, which must itself be a few steps
@@ -33,10 +35,10 @@ def add_knees(graph: Graph, found: Survey) -> int:
     return count
 
 
-def shrink_outlier_channels(graph: Graph, found: Survey) -> int:
+def shrink_outlier_channels(graph: Graph, found: Survey, shared: Set[Tensor]) -> int:
     """Carry them scaled down from the layers that write them to those that read them. Returns how many there were."""
     consumers, count = graph.consumers(), 0
-    for stream in (stream for stream in find_streams(graph) if stream.inside or stream.sources):
+    for stream in (stream for stream in find_streams(graph, shared) if stream.inside or stream.sources):
         excess = np.max(
             [_excess(found.peaks.get(op.input(0), np.ones(op.input(0).shape[-1]))) for op in stream.norms], 0
         )

@@ -3,6 +3,7 @@
 The block is a sum over its neurons, so these outliers can run as a small block of their own, with their own ranges.
 """
 
+from collections.abc import Set
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -33,7 +34,7 @@ class Block:
         return self.down.input(0)
 
 
-def find_blocks(graph: Graph) -> list[Block]:
+def find_blocks(graph: Graph, shared: Set[Tensor]) -> list[Block]:
     producers, consumers = graph.producers(), graph.consumers()
     blocks = []
     for down in (op for op in graph.ops if is_dense(op) and not op.activation):
@@ -47,6 +48,7 @@ def find_blocks(graph: Graph) -> list[Block]:
         block = Block([op for op in ops if is_dense(op)], [op for op in ops if op.kind in _ELEMENTWISE], down)
         known = len(block.ups + block.between) == len(inside) and not any(up.input(0) in inside for up in block.ups)
         private = all(t not in graph.outputs and set(consumers[t]) <= {*ops, down} for t in inside)
+        private &= all(op.input(1) not in shared for op in [*block.ups, down])
         if known and private and len({t.shape for t in inside}) == 1 and any(op.kind in _CURVES for op in ops):
             blocks.append(block)
     return blocks

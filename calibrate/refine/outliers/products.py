@@ -12,7 +12,7 @@ from calibrate.rules.onnx import OUTLIER_CHANNELS
 from calibrate.rules.rule import INT8
 from qtools.dtypes import Array
 from qtools.graph import Model, Op, Tensor
-from qtools.graph.edit import name_uniquely
+from qtools.graph.edit import name_uniquely, shared_constants
 from qtools.graph.splice import Ops, replace_ops
 from qtools.text import counted
 
@@ -25,9 +25,11 @@ def split_outlier_channels(model: Model, context: Context) -> Remarks:
     """For ONNX, in place."""
     graph, table = model.graphs[0], context.table
     made_in_float = {tensor for op in graph.ops if table.objection(op, INT8) for tensor in op.outputs}
+    shared_weights = shared_constants(model)
     readers: dict[Tensor, list[Op]] = {}
     for op in graph.ops:
-        if op.kind == "Gemm" and table.layer(op) and op.input(0) in made_in_float and len(op.input(0).shape) in (2, 3):
+        is_dense = op.kind == "Gemm" and table.layer(op) and op.input(1) not in shared_weights
+        if is_dense and op.input(0) in made_in_float and len(op.input(0).shape) in (2, 3):
             readers.setdefault(op.input(0), []).append(op)
     if not readers:
         return []

@@ -1,13 +1,21 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
+from ai_edge_litert.interpreter import Interpreter
 
-from calibrate import calibrate
+from calibrate import calibrate, pipeline
+from calibrate.candidate import Step
+from calibrate.context import Caution
 from calibrate.methods.gptq import Hessian
 from calibrate.options import STEPS, STEPS_BY_EFFORT
+from calibrate.plan import OpConfig
+from calibrate.runtime import reference
 from calibrate.runtime.isolation import CAN_FORK
+from calibrate.search import judging
 from qtools.formats import read_model
+from tests.calibrate.prepare.transformers import pre_norm
 from tests.calibrate.support import RELU, cnn, flatten, imbalanced, kinds
 from tests.support import SHARED, VALID, Builder, needs_shared, run_litert, sqnr, worst_sqnr
 
@@ -18,6 +26,11 @@ def pooled():
     window = {"padding": VALID, "stride_h": 8, "stride_w": 8, "filter_height": 8, "filter_width": 8}
     x = b.op("AVERAGE_POOL_2D", [x], (1, 1, 1, 16), **window)
     return b.bytes(b.dense(flatten(b, x), 3)), b.samples(40)
+
+
+def with_outliers():
+    b = Builder()
+    return b.bytes(pre_norm(b, outlier=30, loud=True)), b.samples(40)
 
 
 def test_the_default_beats_fast_on_unseen_data_with_the_same_operators():
@@ -131,3 +144,73 @@ def test_hard_cases_reach_their_floors(name):
     result = calibrate(model, case / "calib.npz")
     floor = json.loads((case / "case.json").read_text())["floor_db"]
     assert sqnr(run_litert(model, data)[0], run_litert(result.model, data)[0]) >= floor
+
+
+@pytest.mark.parametrize("precision", ["float32", "int16"])
+@pytest.mark.parametrize("curve", ["LOGISTIC", "SOFTMAX"])
+def test_a_range_is_not_clipped_for_a_reader_that_resolves_more(curve, precision, tmp_path):
+    b = Builder()
+    wide = b.dense(b.input("x", (1, 16)), 16, weights=b.rng.normal(size=(16, 16)) * 0.6, bias=np.full(16, -2.0))
+    model = b.bytes(b.op("LOG", [b.op(curve, [wide], **{"beta": 1.0} if curve == "SOFTMAX" else {})]))
+    entries = (f'[[operator]]\ntype = "{kind}"\nprecision = "{precision}"\n' for kind in (curve, "LOG"))
+    (tmp_path / "recipe.toml").write_text("".join(entries))
+    both = calibrate(model, b.samples(400), recipe=tmp_path / "recipe.toml").summary["refinement"]
+    assert both["refined_sqnr_db"] > both["plain_sqnr_db"] - 1
+
+
+@pytest.mark.parametrize("build", [pooled, with_outliers])
+def test_the_baseline_has_no_step_and_a_discarded_candidate_leaves_no_remark(build, monkeypatch):
+    def spoil(candidate):
+        spoiled = candidate.with_model(candidate.model, candidate.statistics, [Caution("Spoiled.")])
+        return replace(spoiled, scheme=replace(spoiled.scheme, default=OpConfig(weights="int4", per_channel=False)))
+
+    model, data = build()
+    assert calibrate(model, data).summary["notes"] != calibrate(model, data, effort="fast").summary["notes"]
+    monkeypatch.setattr(pipeline, "STEPS", (*pipeline.STEPS, Step(None, spoil)))
+    result, stepless = calibrate(model, data), calibrate(model, data, skip=set(STEPS) - {"outliers"})
+    assert result.summary["refinement"]["kept"] == "plain" and result.model == stepless.model
+    assert (result.summary["notes"], result.warnings) == (stepless.summary["notes"], stepless.warnings)
+
+
+def test_a_recipe_may_name_a_tensor_from_before_or_after_the_outlier_step(tmp_path, always_refined):
+    model, data = with_outliers()
+    before, after = (set(calibrate(model, data, effort=effort).operators["name"]) for effort in ("fast", "default"))
+    for name in (min(before - after), min(after - before)):
+        (tmp_path / "recipe.toml").write_text(f'[[operator]]\nname = "{name}"\nprecision = "float32"')
+        operators = calibrate(model, data, recipe=tmp_path / "recipe.toml").operators.set_index("name")
+        assert operators.precision[name] == "float32"
+
+
+@pytest.mark.parametrize("goal", [{}, {"min_sqnr": 20}])
+def test_candidates_and_goals_are_judged_on_the_targets_runtime(goal, monkeypatch):
+    pytest.importorskip("tflite_micro")
+    runtimes, run = [], reference.run_model
+
+    def spy(runnable, *rest):
+        runtimes.extend([runnable.runtime] * any(tensor.is_quantized for tensor in runnable.model.tensors()))
+        return run(runnable, *rest)
+
+    monkeypatch.setattr(reference, "run_model", spy)
+    monkeypatch.setattr(judging, "run_model", spy)
+    calibrate(*cnn(), target="tflm", **goal)
+    assert len(runtimes) >= 2 + len(goal) and set(runtimes) == {"tflm"}
+
+
+@pytest.mark.parametrize("effort", ["fast", "default"])
+def test_a_stream_is_measured_in_the_state_that_it_really_has(effort):
+    b = Builder()
+    state = b.op("ADD", [b.op("MUL", [b.input("state", (1, 16)), 0.9]), b.input("x", (1, 16))], name="next")
+    x = (np.sin(np.arange(200)[:, None] / 30 + np.arange(16)) + 2).astype(np.float32)
+    model = b.bytes(state)
+    result = calibrate(model, {"x": x}, feedback={"next": "state"}, effort=effort)
+
+    def stream(content):
+        run, states = Interpreter(model_content=content).get_signature_runner(), [np.zeros((1, 16), np.float32)]
+        for row in x:
+            states.append(run(x=row[None], state=states[-1])["next"])
+        return np.array(states[1:])
+
+    measured = slice(None) if effort == "fast" else slice(-25, None)
+    true = sqnr(stream(model)[measured], stream(result.model)[measured])
+    assert result.sqnr_db == pytest.approx(true, abs=1.5 if effort == "fast" else 0.01)
+    assert result.report().sqnr_db == pytest.approx(result.sqnr_db, abs=0.01)
