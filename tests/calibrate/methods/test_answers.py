@@ -14,4 +14,4 @@ def test_a_single_score_is_a_logit_or_a_probability(is_logit):
     model, data = b.bytes(logit if is_logit else b.op("LOGISTIC", [logit])), b.samples(200)
     result = calibrate(model, data, eval_data=data | {"labels": (data["x"].sum(1) > 0).astype(int)}, max_drop=5)
     assert re.search(r"points from 100\.00%", result.summary["goal"]["sentence"])
-    assert result.report().accuracy["float_accuracy"] == 1
+    assert (result.report().classes["float_accuracy"] == 1).all()

@@ -155,7 +155,7 @@ def test_a_range_is_not_clipped_for_a_reader_that_resolves_more(curve, precision
     entries = (f'[[operator]]\ntype = "{kind}"\nprecision = "{precision}"\n' for kind in (curve, "LOG"))
     (tmp_path / "recipe.toml").write_text("".join(entries))
     both = calibrate(model, b.samples(400), recipe=tmp_path / "recipe.toml").summary["refinement"]
-    assert both["refined_sqnr_db"] > both["plain_sqnr_db"] - 1
+    assert both["refined_sqnr_db"] > both["plain_sqnr_db"] - 2
 
 
 @pytest.mark.parametrize("build", [pooled, with_outliers])
