@@ -16,7 +16,7 @@ from calibrate.plan.records import op_name
 from calibrate.ranges import NEED_HISTOGRAMS, Ranges
 from calibrate.recipe import Choices
 from calibrate.rewrite import Rewritten, rewrite
-from calibrate.rules.rule import INT8, INT16
+from calibrate.rules.rule import INT8
 from qtools.formats import write_model
 from qtools.graph import Model, Op
 
@@ -34,7 +34,8 @@ class Candidate:
         """Min/max ranges, or those of the named methods, and rounding to nearest."""
         options = context.options
         choices = context.recipe.resolve(model, options.activations)
-        default = OpConfig(INT16 if options.activations == INT16 else INT8, options.weights, not options.per_tensor)
+        activations = INT8 if options.activations == "uint8" else options.activations
+        default = OpConfig(activations, options.weights, not options.per_tensor, options.block or 0)
         scheme = Scheme(default, context.io, choices.overrides, choices.pinned, context.feedback)
         return Candidate(Ranges(context, model, statistics, choices), scheme).with_model(model, statistics, remarks)
 

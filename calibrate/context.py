@@ -42,6 +42,11 @@ class Context:
         return self.target.table
 
     @property
+    def needs_ranges(self) -> bool:
+        """Whether any activation is to be an integer with a fixed encoding."""
+        return not self.options.has_float_activations or self.recipe.needs_ranges
+
+    @property
     def sound(self) -> list[int]:
         return sorted([*self.fitted, *self.held_out])
 

@@ -21,12 +21,26 @@ STEPS_BY_EFFORT = {"fast": (), "default": STEPS, "max": STEPS}
 CHOICES: dict[str, tuple[str, ...]] = {
     "effort": tuple(STEPS_BY_EFFORT),
     "method": ("minmax", "percentile", "sample-percentile", "moving-average", "mse", "kl"),
-    "activations": ("int8", "int16", "uint8"),
-    "weights": ("int8", "int4"),
+    "activations": ("int8", "int16", "uint8", "dynamic", "float32"),
+    "weights": ("int8", "int4", "int2", "float16"),
     "io": ("float32", "int8", "uint8", "int16"),
     "target": ("litert", "tflm", "ethos-u"),
     "skip": STEPS,
 }
+
+
+def weights_fault(activations: str, weights: str, block: int, setting: str) -> str | None:
+    """Why no kernel takes that combination. `setting` formats a name and a value as the user writes them."""
+    say = setting.format
+    if weights == "float16" and activations != "float32":
+        return f"{say('weights', weights)} needs {say('activations', 'float32')}"
+    if weights == "int2" and activations not in ("dynamic", "float32"):
+        return f"{say('weights', weights)} needs {say('activations', 'dynamic')}: no all-integer kernel takes it"
+    if block and (weights, activations) not in (("int4", "dynamic"), ("int4", "float32")):
+        return f"{say('block', block)} needs {say('weights', 'int4')} and {say('activations', 'dynamic')}"
+    if block % 32:
+        return f"{say('block', block)} has no fast kernel. Give a multiple of 32"
+    return None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +53,7 @@ class Options:
     skip: Collection[str] = ()
     activations: str = "int8"
     weights: str = "int8"
+    block: int | None = None
     per_tensor: bool = False
     io: str | None = None
     target: str = "litert"
@@ -50,6 +65,7 @@ class Options:
     input_shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     feedback: Mapping[str, str] = field(default_factory=dict)
     split_outputs: bool = False
+    tokenizer: PathLike | None = None
     samples: int | None = None
     mean: Sequence[float] | float | None = None
     std: Sequence[float] | float | None = None
@@ -66,7 +82,7 @@ class Options:
             for value in given if name == "skip" and not isinstance(given, str) else [given]:
                 if value not in allowed and (value, name) not in ((None, "method"), (None, "io")):
                     raise InputError(f"{name} cannot be {value!r}. Choose from: {', '.join(allowed)}.")
-        for name in ("samples", "jobs"):
+        for name in ("samples", "jobs", "block"):
             if (count := getattr(self, name)) is not None and not (isinstance(count, Integral) and int(count) >= 1):
                 raise InputError(f"--{name} is {count!r}. Give a whole number, 1 or more.")
         if self.min_sqnr is not None and not math.isfinite(self.min_sqnr):
@@ -79,6 +95,7 @@ class Options:
             raise InputError("--percentiles needs --method percentile or --method sample-percentile.")
         if self.io == "int16" and self.activations != "int16":
             raise InputError("--io int16 needs --activations int16.")
+        self._check_weights()
         if self.record_only and self.has_goal:
             raise InputError("--record-only quantizes nothing, so it cannot meet a goal. Leave out one of the two.")
         if self.record_only and self.save_statistics:
@@ -90,6 +107,28 @@ class Options:
             )
         if self.max_drop is not None and self.eval_data is None:
             raise InputError("--max-drop needs labelled data. Add --eval DATA, with an array named 'labels'.")
+
+    def _check_weights(self) -> None:
+        if fault := weights_fault(self.activations, self.weights, self.block or 0, "--{} {}"):
+            raise InputError(f"{fault}.")
+        if self.block and self.per_tensor:
+            raise InputError("--block gives each row several scales, and --per-tensor one in all. Leave out one.")
+        if self.has_float_activations:
+            if self.target != "litert":
+                raise InputError(
+                    f"--activations {self.activations} computes in float32, with kernels for quantized weights that "
+                    f"only LiteRT has. For --target {self.target}, use --activations int8 or int16."
+                )
+            for name in ("io", "method", "strict", "statistics", "save_statistics", "record_only"):
+                if getattr(self, name) not in (None, False, "float32"):
+                    raise InputError(
+                        f"--{name.replace('_', '-')} is about integer activations with fixed ranges, and "
+                        f"--activations {self.activations} has none. Leave out one of the two."
+                    )
+
+    @property
+    def has_float_activations(self) -> bool:
+        return self.activations in ("dynamic", "float32")
 
     @property
     def steps(self) -> frozenset[str]:

@@ -1,6 +1,6 @@
 """The whole order of work."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from calibrate.candidate import Candidate, Step
 from calibrate.data import DataSource
@@ -19,11 +19,13 @@ from calibrate.summary import refuse_float_operators, summarize, summarize_recor
 from calibrate.summary.keywords import takes_keywords_of
 from qtools.formats import ModelSource
 
-STEPS = (
+REWRITES = (  # they add operators or weights
     Step("equalization", separate_outliers),
     Step(None, check_recipe),  # it may name what the step before makes
     Step(None, save_statistics),  # the steps below need no more than these
     Step("pooling", split_global_pools),
+)
+STEPS = (
     Step("duplication", duplicate_channels),
     Step("equalization", equalize_channels),
     Step("clipping", clip_ranges),
@@ -40,21 +42,29 @@ def calibrate(model: ModelSource, data: DataSource | None, options: Options) -> 
     Raises `qtools.InputError` for wrong input, and `qtools.QtoolsError` if no working model could be made.
     """
     loaded = load(model, data, options)
-    baseline = refined = make_baseline(loaded)
+    baseline = make_baseline(loaded)
     if options.record_only:
         return summarize_recording(loaded, check_recipe(baseline))
     refuse_float_operators(baseline)
-    for step in STEPS:
-        if step.name is None or step.name in options.steps:
-            refined = step.run(refined)
-    selection = select(baseline, refined, loaded)
+    rewritten = refine(baseline, REWRITES)
+    candidates = (baseline, rewritten, refine(rewritten, STEPS))
+    selection = select(*candidates, loaded)
     if not options.has_goal:
         return summarize(loaded, selection.candidate, comparison=selection.comparison)
 
     from calibrate.search import meet_goal
 
     def refit(overrides: Mapping[str, Override]) -> Candidate:
-        return select(baseline.with_overrides(overrides), refined.with_overrides(overrides), loaded).candidate
+        baseline, rewritten, refined = (candidate.with_overrides(overrides) for candidate in candidates)
+        return select(baseline, rewritten, refined, loaded).candidate
 
     outcome = meet_goal(selection.candidate, loaded.judged_on, refit)
     return summarize(loaded, outcome.candidate, outcome=outcome)
+
+
+def refine(candidate: Candidate, steps: Iterable[Step]) -> Candidate:
+    options = candidate.context.options
+    for step in steps:  # those with a name serve fixed ranges
+        if step.name is None or (step.name in options.steps and not options.has_float_activations):
+            candidate = step.run(candidate)
+    return candidate

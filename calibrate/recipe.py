@@ -9,11 +9,11 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from calibrate.options import CHOICES
+from calibrate.options import CHOICES, weights_fault
 from calibrate.plan.groups import SMALLEST_SCALE
 from calibrate.plan.links import find_links
 from calibrate.plan.records import Override, Plan, op_name, tensor_at
-from calibrate.rules.rule import FLOAT, HUGE, INT8, INT16
+from calibrate.rules.rule import DYNAMIC, FLOAT, HUGE, INT8, INT16
 from calibrate.targets import target_for
 from qtools.dtypes import Range, integer_limits
 from qtools.errors import InputError
@@ -25,10 +25,16 @@ Entry = dict[str, Any]
 
 VERSION = 1
 _KEYS = {
-    "operator": ("name", "type", "precision", "method"),
+    "operator": ("name", "type", "precision", "activations", "weights", "block", "method"),
     "tensor": ("name", "range", "scale", "zero_point", "method"),
 }
-_WORDS = {"precision": (INT8, INT16, FLOAT), "method": CHOICES["method"]}
+_WORDS = {
+    "precision": (INT8, INT16, FLOAT),
+    "activations": (INT8, INT16, DYNAMIC, FLOAT),
+    "weights": (*CHOICES["weights"], FLOAT),
+    "method": CHOICES["method"],
+}
+_CONFIGURING = ("activations", "weights", "block")  # fields of `OpConfig`
 
 
 @dataclass(frozen=True)
@@ -59,16 +65,30 @@ class Recipe:
     tensors: tuple[Entry, ...] = ()
     source: str = "The recipe"
 
+    @property
+    def needs_ranges(self) -> bool:
+        return any(_changes(entry).get("activations") in (INT8, INT16) for entry in self.operators)
+
+    def check(self, activations: str, weights: str) -> None:
+        """Each entry's combination, given the command's choices for what it leaves out."""
+        for number, entry in enumerate(self.operators, 1):
+            own: Entry = {"activations": activations, "weights": weights, "block": 0} | _changes(entry)
+            fault = weights_fault(own["activations"], own["weights"], own["block"], "{} = {!r}")
+            if own["weights"] == FLOAT and own["activations"] not in (DYNAMIC, FLOAT):
+                fault = f"weights = {FLOAT!r} needs activations = {FLOAT!r}"
+            if fault and entry.keys() & {"weights", "block"}:
+                raise InputError(f"{self.source}, [[operator]] {number}: {fault}.")
+
     def resolve(self, model: Model, activations: str = INT8) -> Choices:
         """For the repaired float model, whose names are those of the summary. Later entries win."""
         choices = Choices()
         ops = [op for op in model.ops() if any(t.dtype == FLOAT for t in [*op.operands, *op.outputs])]
         for number, entry in enumerate(self.operators, 1):
             for op in _select(entry, ops, f"{self.source}, [[operator]] {number}", choices.unmatched):
-                if "precision" in entry:
-                    choices.overrides[op_name(op)] = Override.to(
-                        entry["precision"], "set by the recipe", by_recipe=True
-                    )
+                if changes := _changes(entry):
+                    earlier = choices.overrides.get(op_name(op)) if "precision" not in entry else None
+                    changes = {**(earlier.changes if earlier else {}), **changes}
+                    choices.overrides[op_name(op)] = Override(changes, "set by the recipe", by_recipe=True)
                 if "method" in entry:
                     choices.methods.update({t.name: entry["method"] for t in op.outputs if t.dtype == FLOAT})
         names = [t.name for t in model.tensors() if t.dtype == FLOAT and not t.is_constant]
@@ -77,8 +97,8 @@ class Recipe:
             if activations == INT16 and entry.get("zero_point"):
                 raise InputError(f"{place}: int16 activations need zero_point = 0.")
             for name in _matches(entry["name"], names, f"{place}: no float activation is named", choices.unmatched):
-                for earlier in (choices.pinned, choices.ranges, choices.methods):
-                    earlier.pop(name, None)
+                for given in (choices.pinned, choices.ranges, choices.methods):
+                    given.pop(name, None)
                 if "range" in entry:
                     choices.ranges[name] = (float(entry["range"][0]), float(entry["range"][1]))
                 elif "scale" in entry:
@@ -120,9 +140,17 @@ def recipe_text(overrides: Mapping[str, Override], given: Recipe | None = None) 
     blocks = [f"version = {VERSION}", *(_block("operator", entry) for entry in given.operators)]
     for name, override in overrides.items():
         if not override.by_recipe:
-            entry = {"name": name, "precision": override.changes["activations"]}
+            precision = override.changes.get("activations", "")
+            is_plain = precision in _WORDS["precision"] and override.changes == Override.to(precision, "").changes
+            entry = {"name": name, **({"precision": precision} if is_plain else override.changes)}
             blocks.append(f"# {printable(override.reason)}\n" + _block("operator", entry))
     return "\n\n".join([*blocks, *(_block("tensor", entry) for entry in given.tensors)]) + "\n"
+
+
+def _changes(entry: Entry) -> Entry:
+    changes = dict(Override.to(entry["precision"], "").changes) if "precision" in entry else {}
+    changes |= {"block": 0} if "weights" in entry else {}  # other weights take no block from the command
+    return changes | {key: entry[key] for key in _CONFIGURING if key in entry}
 
 
 def _spread_ranges(choices: Choices, model: Model, activations: str) -> None:
@@ -157,8 +185,10 @@ def _check_entry(section: str, entry: Entry, place: str) -> None:
         if wanted := _expectation(key, value):
             raise InputError(f"{place}: {key} cannot be {value!r}. Give {wanted}.")
     keys = set(entry)
-    if section == "operator" and not (keys & {"name", "type"} and keys & {"precision", "method"}):
-        raise InputError(f"{place} is incomplete. Give a name or a type, and a precision or a method.")
+    if section == "operator" and not (keys & {"name", "type"} and keys - {"name", "type"}):
+        raise InputError(
+            f"{place} is incomplete. Give a name or a type, and a precision, activations, weights, a block or a method."
+        )
     if section == "tensor" and keys not in ({"name", "range"}, {"name", "scale", "zero_point"}, {"name", "method"}):
         raise InputError(f"{place} needs a name and exactly one of: range; scale with zero_point; method.")
 
@@ -172,6 +202,8 @@ def _expectation(key: str, value: Any) -> str | None:
         return None if is_range else "two finite numbers, the lower first, such as [0.0, 6.0]"
     if key == "scale":
         return None if _is_number(value) and value >= SMALLEST_SCALE else f"a number of at least {SMALLEST_SCALE:.1e}"
+    if key == "block":
+        return None if type(value) is int and value >= 0 else "a whole number, such as 32, or 0 for no blocks"
     if key == "zero_point":
         return None if type(value) is int and -128 <= value <= 127 else "a whole number from -128 to 127"
     return None if isinstance(value, str) else "text in quotes"

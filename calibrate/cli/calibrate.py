@@ -36,8 +36,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("the result").add_argument
     add("--target", choices=CHOICES["target"], help="the runtime that will run it (default: litert)")
-    add("--activations", choices=CHOICES["activations"], help="default: int8; uint8 is for Circle")
+    add(
+        "--activations",
+        choices=CHOICES["activations"],
+        help="default: int8; dynamic suits transformers on a CPU; float32 quantizes the weights alone; "
+        "uint8 is for Circle and ONNX",
+    )
     add("--weights", choices=CHOICES["weights"], help="default: int8")
+    add("--block", type=int, metavar="N", help="for int4: a scale for every N weights of a row, such as 32")
     add("--per-tensor", action="store_true", help="one weight scale for each tensor, for older runtimes")
     add("--io", choices=CHOICES["io"], help="type of inputs and outputs (default: float32 for litert, else integer)")
     add("--strict", action="store_true", help="fail if any operator stays float")
@@ -64,7 +70,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     ending = "recorded" if args.record_only else args.activations or "int8"
     output = args.output or args.model.parent / f"{args.model.stem}_{ending}{args.model.suffix}"
-    inputs = [args.model, args.data, args.eval_data, args.recipe, args.statistics]
+    inputs = [args.model, args.data, args.eval_data, args.recipe, args.statistics, args.tokenizer]
     written = [path for path in (output, args.report, args.save_recipe, args.save_statistics) if path]
     if len({path.resolve() for path in written}) < len(written):
         raise InputError("Two of the files to write have the same name. Give each its own.")

@@ -13,6 +13,9 @@ def add_data_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--samples", type=int, metavar="N", help="use at most N samples")
     group.add_argument("--mean", type=_numbers, metavar="M[,M,M]", help="for images: feed (pixel - mean) / std")
     group.add_argument("--std", type=_numbers, metavar="S[,S,S]", help="see --mean; pixels run from 0 to 255")
+    group.add_argument(
+        "--tokenizer", metavar="FILE.json", help="for a language model: DATA is text, to split with this"
+    )
     group.add_argument("--jobs", type=int, metavar="N", help="local workers (default: one for each available core)")
     group.add_argument("--scheduler", metavar="ADDRESS", help="run the samples on this Dask cluster")
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from calibrate.methods.predictions import describe_language
 from qtools.text import columns, counted, printable, shorten
 
 _NAMES_SHOWN = 3
@@ -10,10 +11,13 @@ _NAMES_SHOWN = 3
 def format_summary(summary: dict[str, Any]) -> str:
     before, after, samples = summary["bytes_before"], summary["bytes_after"], summary["samples"]
     counts = ", ".join(f"{count} {precision}" for precision, count in summary["operators"].items()) or "none"
+    forms = summary.get("weights", {})
     subject = f"Wrote {printable(summary['output'])}" if summary["output"] else "Size"
     lines = [
         f"{subject}: {_size(before)} -> {_size(after)} ({after / before:.0%})",
         f"Operators: {counts}",
+        *[f"Weights: {', '.join(f'{count} {form}' for form, count in forms.items())}"]
+        * (not set(forms) <= {"int8", "float32"} or not _is_integer(summary)),
         *_exceptions(summary["exceptions"]),
         *map(printable, summary["notes"]),
         "",
@@ -26,6 +30,8 @@ def format_summary(summary: dict[str, Any]) -> str:
             f"Calibrated on {counted(samples['calibrated'], 'sample')}. "
             f"SQNR is against the float model, on {samples['measured']} {kind}.",
         ]
+    if language := summary.get("language"):
+        lines.append(describe_language(language))
     if both := summary["refinement"]:
         lines.append(
             f"Plain rounding gives {both['plain_sqnr_db']:.1f} dB and the refined model "
@@ -34,6 +40,10 @@ def format_summary(summary: dict[str, Any]) -> str:
     if summary["goal"]:
         lines.append(summary["goal"]["sentence"])
     return "\n".join(lines)
+
+
+def _is_integer(summary: dict[str, Any]) -> bool:
+    return bool(summary["operators"].keys() & {"int8", "int16"})
 
 
 def _exceptions(operators: list[dict[str, str]]) -> list[str]:

@@ -1,6 +1,6 @@
 """What is known of a model's tensors, by tensor name."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -24,6 +24,10 @@ class Statistics:
     histograms: dict[str, Histogram] = field(default_factory=dict)
     lowest_row_peaks: dict[str, float] = field(default_factory=dict)  # of softmax inputs: the least maximum of a row
     grids: dict[str, float] = field(default_factory=dict)  # of inputs whose values are all multiples of one step
+
+    @staticmethod
+    def of_nothing(samples: Sequence[int]) -> "Statistics":
+        return Statistics([], np.asarray(samples), *np.empty((2, len(samples), 0), np.float32))
 
     @cached_property
     def channels(self) -> dict[str, Array]:
@@ -62,7 +66,7 @@ class Statistics:
 
     def ranges(self) -> dict[str, Range]:
         """Min and max of every tensor that was reached."""
-        lows, highs = self.lows.min(0).tolist(), self.highs.max(0).tolist()
+        lows, highs = self.lows.min(0, initial=np.inf).tolist(), self.highs.max(0, initial=-np.inf).tolist()
         return {name: (low, high) for name, low, high in zip(self.names, lows, highs, strict=True) if not low > high}
 
     def per_sample(self) -> dict[str, tuple[Array, Array]]:

@@ -33,6 +33,9 @@ class Group:
 class Samples:
     """Samples, signature by signature, read on demand. Safe to share between threads, to fork and to pickle."""
 
+    are_alike = False  # whether every signature sees the same kind of values
+    shared_inputs: frozenset[str] = frozenset()  # tensors whose one array serves many samples
+
     def __init__(self, groups: Sequence[Group], labels: Array | None, warnings: list[str]) -> None:
         self._groups = list(groups)
         self.labels = labels  # class indices, one for each row of each sample's batch

@@ -12,6 +12,9 @@ from qtools.graph import Model
 class Dialect(Protocol):
     REPAIRS: tuple[Rewrite, ...]  # into a model that computes the same and quantizes well
     LOWERINGS: tuple[Rewrite, ...]  # of that model, into one that the target can run
+    FOR_FLOAT_ACTIVATIONS: tuple[
+        Rewrite, ...
+    ]  # in place of both: so that kernels for quantized weights take the layers
 
     def check_options(self, options: Options) -> None:
         """Refuse what makes no sense for the format."""
@@ -19,8 +22,11 @@ class Dialect(Protocol):
     def reshape_interface(self, model: Model, context: Context) -> Remarks:
         """The changes to inputs and outputs that the user asked for, in place."""
 
-    def to_float(self, model: Model) -> list[str]:
-        """Make a model as it was read into a plain float one, in place. Returns a note on each change."""
+    def to_float(self, model: Model, *, for_integers: bool = True) -> list[str]:
+        """Make a model as it was read into a plain float one, in place. Returns a note on each change.
+
+        What only integer activations need taken apart is otherwise left whole.
+        """
 
     def export(self, quantized: Model, options: Options) -> Model:
         """The model to write."""

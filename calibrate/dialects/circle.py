@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from calibrate.dialects import tflite
-from calibrate.dialects.tflite import LOWERINGS, REPAIRS, reshape_interface
+from calibrate.dialects.tflite import FOR_FLOAT_ACTIVATIONS, LOWERINGS, REPAIRS, reshape_interface
 from calibrate.dialects.unsigned import to_unsigned
 from calibrate.options import Options
 from calibrate.rules.tflite import FUSING
@@ -15,7 +15,7 @@ from qtools.graph import Activation, Graph, Model, Op
 from qtools.graph.edit import name_uniquely
 from qtools.graph.splice import reader_counts, replace_ops
 
-__all__ = ["LOWERINGS", "REPAIRS", "check_options", "export", "reshape_interface", "to_float"]
+__all__ = ["FOR_FLOAT_ACTIVATIONS", "LOWERINGS", "REPAIRS", "check_options", "export", "reshape_interface", "to_float"]
 
 _TAKE_AN_ACTIVATION = FUSING - {"TRANSPOSE_CONV"}
 _COMMUTE_WITH_A_CLAMP = ("TRANSPOSE", "RESHAPE", "MAX_POOL_2D")
@@ -24,11 +24,13 @@ _COMMUTE_WITH_A_CLAMP = ("TRANSPOSE", "RESHAPE", "MAX_POOL_2D")
 def check_options(options: Options) -> None:
     if options.target != "litert":
         raise InputError(f"--target {options.target} runs .tflite models, and this one is Circle. Leave the flag out.")
+    if options.has_float_activations:
+        raise InputError(f"--activations {options.activations} is for .tflite and ONNX models. Leave the flag out.")
     if options.activations == "uint8" and options.weights != "int8":
         raise InputError(f"--activations uint8 has 8-bit weights. Leave out --weights {options.weights}.")
 
 
-def to_float(model: Model) -> list[str]:
+def to_float(model: Model, *, for_integers: bool = True) -> list[str]:
     if any(graph.extra.get("dataFormat") for graph in model.graphs):
         raise InputError("The model is channels first, which qtools cannot run. Convert it to NHWC with circle2circle.")
     notes = decompose_norms(model)

@@ -1,11 +1,11 @@
 """The calibrator's own operators are .tflite's, so nothing needs translating."""
 
 from calibrate.options import Options
-from calibrate.prepare import LOWERINGS, REPAIRS, reshape_interface, to_float
+from calibrate.prepare import FOR_FLOAT_ACTIVATIONS, LOWERINGS, REPAIRS, reshape_interface, to_float
 from qtools.errors import InputError
 from qtools.graph import Model
 
-__all__ = ["LOWERINGS", "REPAIRS", "check_options", "export", "reshape_interface", "to_float"]
+__all__ = ["FOR_FLOAT_ACTIVATIONS", "LOWERINGS", "REPAIRS", "check_options", "export", "reshape_interface", "to_float"]
 
 
 def check_options(options: Options) -> None:

@@ -13,9 +13,12 @@ from calibrate import prepare
 from calibrate.context import Caution, Context, Remarks
 from calibrate.data import DataSource, Samples, load_samples
 from calibrate.dialects import dialect_of
+from calibrate.language.passages import calibration_runs, hold_out, record
 from calibrate.load.holdout import split_samples
+from calibrate.load.language import read_text
 from calibrate.options import Options
 from calibrate.recipe import Recipe, read_recipe
+from calibrate.rules.rule import FLOAT
 from calibrate.runtime.reference import Reference
 from calibrate.runtime.workers import Workers, available_cores
 from calibrate.targets import target_for
@@ -53,23 +56,26 @@ class Loaded:
 
 
 def load(source: ModelSource, data: DataSource | None, options: Options) -> Loaded:
-    if data is None and options.statistics is None:
-        raise InputError("Calibration needs samples. Give DATA, or saved --statistics.")
+    recipe = read_recipe(options.recipe) if options.recipe else Recipe()
+    recipe.check(options.activations, options.weights)
+    if data is None and options.statistics is None and (recipe.needs_ranges or not options.has_float_activations):
+        raise InputError("Calibration needs samples. Give DATA or saved --statistics, or use --activations dynamic.")
     if data is None and options.eval_data is None and options.has_goal:
-        raise InputError("A goal is judged on samples, and statistics hold none. Give DATA or --eval.")
-    paths: list[object] = [source, data, options.eval_data, options.recipe, options.statistics]
+        raise InputError("A goal is judged on samples. Give DATA or --eval.")
+    paths: list[object] = [source, data, options.eval_data, options.recipe, options.statistics, options.tokenizer]
     paths = [path for path in paths if isinstance(path, str | os.PathLike)]
     if options.save_statistics:
         check_writable(options.save_statistics, paths)
-    recipe = read_recipe(options.recipe) if options.recipe else Recipe()
     original = read_model(source)
     validate(original)
     format, dialect = original.format, dialect_of(original.format)
     dialect.check_options(options)
-    io = options.io or prepare.integer_interface(original) or options.io_type
+    io = (
+        FLOAT if options.has_float_activations else options.io or prepare.integer_interface(original) or options.io_type
+    )
     if io == "int16" and options.activations != "int16":
         options = replace(options, activations="int16")  # a recalibrated model keeps its interface
-    remarks = dialect.to_float(original)
+    remarks = dialect.to_float(original, for_integers=not options.has_float_activations)
     name_uniquely(original)
     share_equal_constants(original)
     saved = None
@@ -88,9 +94,11 @@ def load(source: ModelSource, data: DataSource | None, options: Options) -> Load
             given, original, limit=limit, mean=options.mean, std=options.std, optional=feedback.values()
         )
 
-    samples = Samples([], None, []) if data is None else read(data, options.samples)
-    evaluation = None if options.eval_data is None else read(options.eval_data)
-    if evaluation and options.max_drop is not None and evaluation.labels is None:
+    text = read_text(original, data, options.tokenizer, options.samples)
+    eval_text = read_text(original, options.eval_data, options.tokenizer)
+    samples = Samples([], None, []) if data is None or text else read(data, options.samples)
+    evaluation = None if options.eval_data is None or eval_text else read(options.eval_data)
+    if options.max_drop is not None and not (evaluation and evaluation.labels is not None):
         raise InputError(
             "--max-drop needs labels, and the --eval data has none. Add an array named 'labels' with each sample's "
             "class index, or use --min-sqnr."
@@ -106,11 +114,21 @@ def load(source: ModelSource, data: DataSource | None, options: Options) -> Load
         fitted, held_out, left_out = split_samples(context, context.runnable(original).is_stream)
         context, remarks = replace(context, fitted=fitted, held_out=held_out), remarks + left_out
     remarks += dialect.reshape_interface(original, context)
-    reference = _reference(context, original, held_out)
+    if text:
+        fitted_passages, judged = hold_out(text.model, text.passages)
+        reference = record(text.model, judged, context.runnable(original), workers)
+        samples = calibration_runs(text.model, fitted_passages, reference.runnable, workers)
+        context = replace(context, samples=samples, fitted=range(len(samples)))
+    else:
+        reference = _reference(context, original, held_out)
     context = replace(context, reference=reference if len(samples) else None)
     whole = replace(reference.runnable, left_out=frozenset())
     on_evaluation = evaluation and Reference.record(whole, evaluation, range(len(evaluation)), workers)
+    if eval_text:
+        on_evaluation = record(eval_text.model, eval_text.passages, whole, workers)
     is_held_out = bool(held_out) and not (saved and np.isin(held_out, saved.statistics.samples).any())
+    if text:
+        is_held_out = len(fitted_passages) < len(text.passages) and not saved
     return Loaded(context, original, remarks, reference, is_held_out, on_evaluation or None, saved)
 
 

@@ -22,10 +22,11 @@ class Hessian:
     """The second moments of a layer's input patches [groups, rows, in], which it centres in place.
 
     The last `checked` rows are left out of them, to check a regression on. `others` are the patches of other
-    layers with the same weights. Each has its own bias, so its own centre.
+    layers with the same weights. Each has its own bias, so its own centre. `floor` is more damping, for weights that
+    are also read as they are.
     """
 
-    def __init__(self, patches: Array, checked: int = 0, others: Sequence[Array] = ()) -> None:
+    def __init__(self, patches: Array, checked: int = 0, others: Sequence[Array] = (), floor: float = 0) -> None:
         self.rows, self.width = patches.shape[1] - checked, patches.shape[2]
         self.mean = patches.mean(1, keepdims=True)
         patches -= self.mean
@@ -35,7 +36,11 @@ class Hessian:
             covariance += centred.swapaxes(1, 2) @ centred
         variances = np.einsum("gii->gi", covariance)
         self.order = np.argsort(variances.sum(0), kind="stable")  # rounding runs backwards: the largest goes first
-        damping = _DAMPING + _DAMPING_WITH_FEW_ROWS * self.width / (self.rows + sum(other.shape[1] for other in others))
+        damping = (
+            floor
+            + _DAMPING
+            + _DAMPING_WITH_FEW_ROWS * self.width / (self.rows + sum(other.shape[1] for other in others))
+        )
         variances += variances.mean(1, keepdims=True) * np.float32(damping) + np.float32(1e-6)
         self.factor = _cholesky(covariance.take(self.order, 1).take(self.order, 2))
 
@@ -53,11 +58,25 @@ class Hessian:
         helpful, power = (np.einsum("gro,gro->g", effect, other) for other in (checked, effect))
         return np.asarray(np.clip(helpful / np.maximum(power, 1e-20), 0, 1)[:, None, None] * change).swapaxes(1, 2)
 
-    def round(self, weights: Array, limit: int) -> Array:
-        """Round [groups, out, in] a column at a time, each making up for the error of those before it (GPTQ)."""
-        exact = np.ascontiguousarray(weights[..., self.order].swapaxes(1, 2))
+    @property
+    def leftover_variances(self) -> Array:
+        """[groups, in]: of each column, the part that the columns rounded after it cannot make up for."""
+        return np.asarray(np.square(np.einsum("gii->gi", self.factor))[:, np.argsort(self.order)] / self.rows)
+
+    def output_size(self, weights: Array) -> float:
+        """The root mean square of the centred outputs of [groups, out, in], from some of them."""
+        some = weights[:, :: weights.shape[1] // 256 + 1, self.order] @ self.factor
+        return float(np.sqrt(np.square(some).mean())) or 1.0
+
+    def round(self, weights: Array, limits: tuple[int, int], steps: Array | None = None) -> Array:
+        """Round [groups, out, in] a column at a time, each making up for the error of those before it (GPTQ).
+
+        The result counts in `steps`, one for each weight, if they are not all 1.
+        """
+        exact = weights.swapaxes(1, 2).take(self.order, 1)
+        sizes = None if steps is None else np.broadcast_to(steps, weights.shape).swapaxes(1, 2).take(self.order, 1)
         feedback = (self.factor / np.einsum("gii->gi", self.factor)[:, None]).swapaxes(1, 2)
-        rounded, errors = np.empty_like(exact), np.empty_like(exact)
+        rounded, errors = np.empty(exact.shape, np.int8), np.empty(exact.shape, exact.dtype)
         for end in range(self.width, 0, -_BLOCK):
             start = max(end - _BLOCK, 0)
             targets = exact[:, start:end] - feedback[:, start:end, end:] @ errors[:, end:]
@@ -65,9 +84,12 @@ class Hessian:
             for column in range(end - 1, start - 1, -1):
                 local = column - start
                 pending = within[:, local : local + 1, local + 1 :] @ errors[:, column + 1 : end]
-                nearest = np.rint(targets[:, local] - pending[:, 0])
-                np.minimum(np.maximum(nearest, -limit), limit, out=rounded[:, column])
-                np.subtract(rounded[:, column], exact[:, column], out=errors[:, column])
+                wanted = targets[:, local] - pending[:, 0]
+                nearest = np.rint(wanted if sizes is None else wanted / sizes[:, column])
+                rounded[:, column] = np.minimum(np.maximum(nearest, limits[0]), limits[1], out=nearest)
+                np.subtract(
+                    nearest if sizes is None else nearest * sizes[:, column], exact[:, column], out=errors[:, column]
+                )
         return rounded[:, np.argsort(self.order)].swapaxes(1, 2)
 
     def best_stretch(self, weights: Array, limit: int) -> Array:
@@ -78,7 +100,7 @@ class Hessian:
             return np.ones((groups, outputs), np.float32)
         stretches = 1 + np.arange(_STRETCHES, dtype=np.float32) / 256
         tried = (weights[:, None] / stretches[:, None, None]).reshape(groups, -1, self.width)
-        errors = np.square((self.round(tried, limit) - tried)[..., self.order] @ self.factor).sum(-1)
+        errors = np.square((self.round(tried, (-limit, limit)) - tried)[..., self.order] @ self.factor).sum(-1)
         return np.asarray(stretches[(errors.reshape(groups, -1, outputs) * stretches[:, None] ** 2).argmin(1)])
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from calibrate.methods.smoothing import Smoothing
 from qtools.affine import quantize
 from qtools.dtypes import Array, integer_limits
 
@@ -17,8 +18,9 @@ _SMALLEST_BIAS_SCALE = 2.0**-100
 @dataclass(frozen=True)
 class IntegerWeights:
     matrix: Array  # [groups, out, in], int8
-    scales: Array  # [groups, out], float32
+    scales: Array  # [groups, out], float32; or [groups, out, blocks]
     bias: Array  # [groups, out], in real units
+    smoothing: Smoothing | None = None  # of the input, which the weights and the bias undo
 
 
 def smallest_weight_scales(bias: Array, input_scale: float, precision: str) -> Array:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from calibrate.plan.encodings import solve_encodings
+from calibrate.plan.forms import choose_forms
 from calibrate.plan.groups import PINNED
 from calibrate.plan.links import find_links
 from calibrate.plan.precision import choose_precisions
@@ -21,6 +22,7 @@ def make_plan(model: Model, table: Table, ranges: Mapping[str, Range], scheme: S
         plan = choose_precisions(model, table, ranges, scheme, links, beyond_limits)
         refused = solve_encodings(plan, ranges, links)
         if not refused:
+            choose_forms(plan)
             plan.warnings += _unmet_pins(plan) + _unmet_weights(plan)
             return plan
         beyond_limits |= refused

@@ -9,7 +9,7 @@ from calibrate.plan.limits import enforce_limits, place_guards
 from calibrate.plan.links import Link
 from calibrate.plan.precision import value_range
 from calibrate.plan.records import Encoding, Plan, Port, tensor_at
-from calibrate.rules.rule import FLOAT, HUGE, INT8, Scales
+from calibrate.rules.rule import FLOAT, HUGE, INT8, INT16, Scales
 from qtools.dtypes import Range, integer_limits
 from qtools.errors import InputError
 from qtools.graph import Op, Tensor
@@ -106,6 +106,8 @@ class _Solver:
         dtype = self.plan.precision[link.ops[0]] if link.ops else self.io
         floating = dtype == FLOAT  # the ends stay float, but the integers just inside them share the encoding
         dtype = self.plan.scheme.activations if floating else dtype
+        if dtype not in (INT8, INT16):
+            return
         reason = "fed back" if is_feedback else f"shared by {link.ops[0].kind}"
         shared = self.new_group(None, dtype)
         for tensor in link.tensors:

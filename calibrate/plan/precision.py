@@ -8,7 +8,7 @@ from calibrate.plan.islands import movers_among_floats
 from calibrate.plan.joined import joined_outputs
 from calibrate.plan.links import Link
 from calibrate.plan.records import Plan, Scheme, op_name
-from calibrate.rules.rule import FLOAT, HUGE, INT8, INT16, Scales, Table
+from calibrate.rules.rule import DYNAMIC, FLOAT, HUGE, INT8, INT16, Scales, Table
 from calibrate.rules.tflite import recurrent
 from qtools.dtypes import Range
 from qtools.graph import Model, Op, Tensor
@@ -58,7 +58,7 @@ def _choose(op: Op, plan: Plan, ranges: Mapping[str, Range]) -> tuple[str, str]:
     table, rule = plan.table, plan.table.get(op)
     override = plan.scheme.overrides.get(op_name(op))
     wanted, reason = plan.scheme.config(op).activations, override.reason if override else ""
-    if wanted == FLOAT:
+    if wanted in (FLOAT, DYNAMIC):  # `choose_forms` makes the layers among them dynamic
         return FLOAT, reason
     if rule and rule.looks_up and not reason and all(op.input(i).is_constant for i in rule.data_inputs(op)):
         wanted, reason = INT8, "tables are stored as int8" if wanted != INT8 else ""

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from calibrate.rules.layer import Layer
-from calibrate.rules.rule import FLOAT, INT8, Table
+from calibrate.rules.rule import DYNAMIC, FLOAT, INT8, INT16, Table
 from calibrate.rules.weight_sets import WeightSet, weight_sets
 from qtools.dtypes import Range
 from qtools.graph import Graph, Model, Op, Quantization, Tensor
@@ -21,6 +21,19 @@ class OpConfig:
     activations: str = INT8
     weights: str = INT8
     per_channel: bool = True
+    block: int = 0  # weights of a row that share a scale; 0 is all
+
+
+@dataclass(frozen=True)
+class WeightForm:
+    """How weights are stored where the activations are float."""
+
+    dtype: str
+    per_channel: bool = True
+    block: int = 0
+
+    def __str__(self) -> str:
+        return self.dtype + (f" in blocks of {self.block}" if self.block else "")
 
 
 @dataclass(frozen=True)
@@ -50,6 +63,10 @@ class Scheme:
     @property
     def activations(self) -> str:
         return self.default.activations
+
+    @property
+    def needs_ranges(self) -> bool:
+        return not {self.activations, *self.precisions.values()} <= {DYNAMIC, FLOAT}
 
     @property
     def precisions(self) -> dict[str, str]:
@@ -89,10 +106,11 @@ class Plan:
     read_as: dict[Port, Encoding] = field(default_factory=dict)  # absent is float
     guards: dict[Port, tuple[str, int]] = field(default_factory=dict)  # keep off zero: MAXIMUM or MINIMUM, and steps
     inner: dict[Op, dict[str, Range]] = field(default_factory=dict)  # of a recurrent layer: each part's range
+    stored: dict[Op, WeightForm] = field(default_factory=dict)  # of float and dynamic layers and lookups
     warnings: list[str] = field(default_factory=list)
 
     def is_integer(self, op: Op) -> bool:
-        return self.precision.get(op, FLOAT) != FLOAT
+        return self.precision.get(op) in (INT8, INT16)
 
     @cached_property
     def weight_sets(self) -> dict[Op, WeightSet]:
@@ -106,13 +124,16 @@ class Plan:
     def weight_type(self, op: Op) -> str:
         rule, config = self.table.rules[op.kind], self.scheme.config(op)
         has_kernel = self.precision[op] in rule.int4_weights and (rule.int4_per_channel or not config.per_channel)
-        return config.weights if has_kernel and not self.is_tied(op) else INT8
+        return config.weights if config.weights == "int4" and has_kernel and not self.is_tied(op) else INT8
 
     def per_channel(self, op: Op) -> bool:
         return self.scheme.config(op).per_channel and not self.is_tied(op)
 
     def sharing(self, op: Op) -> dict[Op, Layer]:
-        """The integer layers that can store one copy of this one's weights, itself among them."""
+        """The layers that can store one copy of this one's weights, itself among them."""
+        if op in self.stored:
+            layers = self.weight_sets[op].layers
+            return {other: layer for other, layer in layers.items() if self.stored.get(other) == self.stored[op]}
         form = (self.weight_type(op), self.per_channel(op))
         return {
             other: layer

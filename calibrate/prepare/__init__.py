@@ -12,10 +12,12 @@ from calibrate.prepare.norms import rebuild_norms, spell_out_norms
 from calibrate.prepare.rewriting import Prepared, Rewrite, apply, prepare
 from calibrate.prepare.shapes import fix_input_shapes, make_static
 from calibrate.prepare.split_outputs import split_outputs
+from calibrate.prepare.weight_kernels import use_weight_kernels
 from qtools.graph import Model
 from qtools.text import counted
 
 __all__ = [
+    "FOR_FLOAT_ACTIVATIONS",
     "LOWERINGS",
     "REPAIRS",
     "Prepared",
@@ -31,11 +33,12 @@ __all__ = [
 
 REPAIRS: tuple[Rewrite, ...] = (shrink_all_masks, remove_idle_clamps, complete_layers, rebuild_norms)
 LOWERINGS: tuple[Rewrite, ...] = (spell_out_norms, lower_operators)  # into operators that the target runs
+FOR_FLOAT_ACTIVATIONS: tuple[Rewrite, ...] = (complete_layers, use_weight_kernels)
 
 
-def to_float(model: Model) -> list[str]:
+def to_float(model: Model, *, for_integers: bool = True) -> list[str]:
     """Make a model as it was read into a plain float one, in place. Returns a note on each change."""
-    notes = inline_composites(model) + expand_sparse(model) + dequantize_model(model)
+    notes = inline_composites(model, keep_weightless=not for_integers) + expand_sparse(model) + dequantize_model(model)
     folded, moved = fold_constants(model), 0
     while count := move_constants_inward(model):  # each round goes one call deeper
         moved += count

@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import replace
 
+from calibrate.rules.tflite import layer_of
 from qtools.errors import InputError
 from qtools.graph import Graph, Model, Op, Tensor
 from qtools.graph.splice import bypass
@@ -12,14 +13,20 @@ _COMPOSITE = "STABLEHLO_COMPOSITE"
 _DEEPEST = 32
 
 
-def inline_composites(model: Model) -> list[str]:
-    bodies = {index for op in model.ops() if op.kind == _COMPOSITE for index in op.called_graphs.values()}
-    count = sum(op.kind == _COMPOSITE for op in model.ops())
+def inline_composites(model: Model, keep_weightless: bool = False) -> list[str]:
+    """Delegates for GPUs and NPUs have kernels for whole norms and attention, so those are best kept."""
+
+    def has_weights(call: Op) -> bool:
+        ops = model.graphs[call.options.get("decomposition_subgraph_index", 0)].ops
+        return any(layer_of(op) or op.called_graphs or op.kind in ("EMBEDDING_LOOKUP", "GATHER") for op in ops)
+
+    calls = {op for op in model.ops() if op.kind == _COMPOSITE and (not keep_weightless or has_weights(op))}
+    bodies, count = {index for op in calls for index in op.called_graphs.values()}, len(calls)
     if not count:
         return []
     for graph in model.graphs:
         copies: dict[Op, Tensor] = {}
-        graph.ops = [new for op in graph.ops for new in _expand(model, op, copies, 0)]
+        graph.ops = [new for op in graph.ops for new in (_expand(model, op, copies, 0) if op in calls else [op])]
         bypass(graph, copies)
     _drop_graphs(model, bodies)
     return [f"Replaced {counted(count, 'composite operator')} by the operators inside."]

@@ -51,8 +51,8 @@ def _check(op: Op) -> None:
     for tensor in [*op.operands, *op.outputs]:
         if not (encoding := tensor.quantization):
             continue
-        if encoding.extra.get("details") is not None and "int" in tensor.dtype:
-            fault = f"{tensor.name!r} is quantized in blocks or in a custom way"
+        if encoding.extra.get("details") is not None and "int" in tensor.dtype and not encoding.block:
+            fault = f"{tensor.name!r} is quantized in a custom way"
         elif _is_narrow(tensor) and op.options.get("weights_format"):
             fault = f"the weights of {op.outputs[0].name!r} are shuffled"
         elif (
@@ -61,7 +61,7 @@ def _check(op: Op) -> None:
             and (encoding.scale[0], *encoding.zero_point) != (1, 0)
         ):
             fault = f"{op.kind} uses the raw integers of {tensor.name!r}"
-        elif tensor.is_quantized and encoding.scale.size not in (1, *tensor.shape):
+        elif tensor.is_quantized and not encoding.block and encoding.scale.size not in (1, *tensor.shape):
             fault = f"the scales of {tensor.name!r} do not fit its shape"
         else:
             continue

@@ -36,7 +36,7 @@ class Ranges:
         `decided` is what the planner made of that.
         """
         consumers = {op: (decided or {}).get(op) or precisions.get(op_name(op), default) for op in self._saturating}
-        ranges = dict(self._in(default, consumers))
+        ranges = dict(self._in(INT16 if default == INT16 else INT8, consumers))
         for precision in set(precisions.values()):
             own = self._in(INT8 if precision == INT8 else INT16, consumers)
             ranges |= {name: own[name] for name in precisions.keys() & own.keys() if precisions[name] == precision}

@@ -8,7 +8,7 @@ import numpy as np
 from calibrate.collect.statistics import Statistics
 from calibrate.methods.tails import Tails
 from calibrate.plan.precision import value_range
-from calibrate.rules.rule import FLOAT, HUGE, INT8, Rule, Scales, Table
+from calibrate.rules.rule import FLOAT, HUGE, INT8, INT16, Rule, Scales, Table
 from qtools.dtypes import BITS, EVERYTHING, Array, Range
 from qtools.graph import Graph, Model, Op, Tensor
 
@@ -99,7 +99,10 @@ class Consumers:
         if rule.scales is Scales.SHARED and output.size and tensor.size > output.size:
             self.averaged[tensor] = tensor.size / output.size
         precision = self.saturating.get(op, self.precision)
-        if precision == FLOAT:  # its result resolves what an integer one would not, and a LOG after it may need that
+        if precision not in (
+            INT8,
+            INT16,
+        ):  # its result resolves what an integer one would not, and a LOG after it may need that
             return _UNLIMITED
         if rule.normalizes_rows and tensor.name in self.statistics.lowest_row_peaks:
             # Together, a row's entries this far below its largest hold less than half a step of probability.

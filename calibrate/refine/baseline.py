@@ -28,16 +28,20 @@ def make_baseline(loaded: Loaded) -> Candidate:
             remarks += dialect.reshape_interface(saved.model, context)
         return Candidate.of(context, saved.model or loaded.original, saved.statistics, remarks)
     repairs, lowerings = ((), ()) if options.record_only else (dialect.REPAIRS, dialect.LOWERINGS)
+    if options.has_float_activations:
+        repairs, lowerings = dialect.FOR_FLOAT_ACTIVATIONS, ()
     prepared = prepare(repairs, lowerings, loaded.original, context)
     remarks = [*loaded.remarks, *prepared.remarks, *prepared.lowering_remarks]
     statistics = measure(context, prepared.model)
-    if "outliers" not in options.steps and "outliers" not in options.skip:
+    if context.needs_ranges and "outliers" not in options.steps and "outliers" not in options.skip:
         remarks += outlier_warnings(context, prepared.model, statistics)
     return replace(Candidate.of(context, prepared.model, statistics, remarks), whole=prepared.whole)
 
 
 def measure(context: Context, model: Model) -> Statistics:
     """All that the steps to come will ask for."""
+    if not context.needs_ranges:
+        return Statistics.of_nothing(context.fitted)
     in_full = bool(context.options.save_statistics or context.options.steps & {"clipping", "equalization"})
     statistics = collect(context, model, channels=in_full)
     return add_grids(context, add_row_peaks(context, model, statistics)) if in_full else statistics

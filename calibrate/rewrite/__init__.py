@@ -8,13 +8,16 @@ import numpy as np
 from calibrate.methods.weights import IntegerWeights, round_to_nearest, weight_scales
 from calibrate.plan import FLOATING, Encoding, Plan
 from calibrate.plan.records import Port, tensor_at
+from calibrate.rewrite.merging import merge_affine_ops
 from calibrate.rewrite.recurrent import set_operands
+from calibrate.rewrite.stored import WeightStore
 from calibrate.rules.layer import Layer
 from calibrate.rules.rule import FLOAT, INT8, INT16
 from qtools.affine import quantize
 from qtools.dtypes import Array, integer_limits
 from qtools.graph import Graph, Model, Op, Quantization, Signature, Tensor
 from qtools.graph.edit import name_uniquely
+from qtools.graph.splice import replace_ops
 
 # These describe the float model's operators, tensors or memory, and would be wrong for the new ones.
 _STALE_METADATA = (
@@ -34,6 +37,18 @@ class Rewritten:
 
 def rewrite(plan: Plan, fitted: Mapping[Op, IntegerWeights] | None = None) -> Rewritten:
     """Layers that are not in `fitted` are rounded to nearest."""
+    rewritten, store = rewrite_integers(plan, fitted), WeightStore(plan, fitted or {})
+    for source, graph in zip(plan.model.graphs, rewritten.model.graphs, strict=True) if plan.stored else ():
+        replacements = {rewritten.twins[op]: store.ops_for(op, rewritten.twins[op], graph) for op in source.ops}
+        replace_ops(graph, replacements)
+        added = {op for twin, ops in replacements.items() for op in ops if op.kind != twin.kind}
+        merge_affine_ops(rewritten.model, graph, added)
+    name_uniquely(rewritten.model)
+    return rewritten
+
+
+def rewrite_integers(plan: Plan, fitted: Mapping[Op, IntegerWeights] | None = None) -> Rewritten:
+    """The operators with float activations keep float weights."""
     source = plan.model
     rounded: dict[Op, IntegerWeights] = {}
     writers = [_GraphWriter(plan, graph, fitted or {}, rounded) for graph in source.graphs]

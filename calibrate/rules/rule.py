@@ -12,6 +12,7 @@ from qtools.dtypes import EVERYTHING, Array, Range
 from qtools.graph import CLAMPS, Op
 
 FLOAT, INT8, INT16 = "float32", "int8", "int16"
+DYNAMIC = "dynamic"  # float32 between operators, and 8 bits inside each, with a range found at run time
 HUGE = 1e30  # no encoding spans this and also resolves ordinary values
 REJECTED, ABORTS, SILENT = "rejected", "aborts", "silent"  # what a runtime does when a limit is broken
 
@@ -86,6 +87,9 @@ class Rule:
     int8_inputs: tuple[int, ...] = ()  # int8 even among int16 activations
     int4_weights: tuple[str, ...] = ()  # the precisions whose kernel takes them
     int4_per_channel: bool = True
+    # The weight types that its kernel reads beside float activations, and fast, each with the operator's version
+    dynamic: Mapping[str, int] = field(default_factory=dict)
+    blocks: tuple[str, ...] = ()  # those of them that may have a scale for each block
     options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # set on the integer operator
     refuses: Callable[[Op], str | None] = lambda op: None  # why this very operator has no integer kernel
     limits: tuple[Limit, ...] = ()  # as `refuses`, in sentences that the manual prints too
@@ -140,6 +144,7 @@ class Table:
     unusable: Mapping[str, Unusable] = field(default_factory=dict)
     channel_axis: Callable[[int], int] = lambda rank: rank - 1  # of an activation of that rank
     conversions: frozenset[str] = frozenset({"CAST", "QUANTIZE", "DEQUANTIZE"})  # never counted as float operators
+    dequantizes_blocks: bool = False  # weights in blocks also serve a float kernel
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Rules hold lambdas, so another process is sent the table's name."""

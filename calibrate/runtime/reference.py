@@ -1,13 +1,14 @@
 """Run models on the real runtime, in child processes, and measure them against the float model's outputs."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
 
 from calibrate.data import Samples
+from calibrate.methods.predictions import compare_predictions, language_figures
 from calibrate.runtime import RuntimeFailure
 from calibrate.runtime.runnable import Runnable
 from calibrate.runtime.workers import Shard, Workers
@@ -22,6 +23,26 @@ EXACT_DB, POOR_DB = 200.0, 20.0  # poor is an error of a tenth of the signal
 
 
 @dataclass(frozen=True)
+class Measurement:
+    powers: dict[str, Array]  # for each output, [samples, 2]: of the signal and of the error
+    language: dict[str, float] | None = None
+
+    @property
+    def sqnr(self) -> dict[str, float]:
+        """Each output's signal-to-noise ratio in dB."""
+        return {label: decibels(*pairs.sum(0)) for label, pairs in self.powers.items()}
+
+    @property
+    def sqnr_db(self) -> float:
+        return min(self.sqnr.values(), default=EXACT_DB)
+
+    @property
+    def score(self) -> float:
+        """In dB, by what the task cares about."""
+        return decibels(1, self.language["kl"]) if self.language else self.sqnr_db
+
+
+@dataclass(frozen=True)
 class Reference:
     """The float model's outputs on some samples."""
 
@@ -30,7 +51,8 @@ class Reference:
     indices: Shard
     workers: Workers
     outputs: list[Outputs]
-    known: dict[tuple[int, int, str | None], dict[str, float]] = field(default_factory=dict, init=False)
+    next_tokens: Sequence[Array] = ()  # of a language model: what really follows, for each row of each sample's logits
+    known: dict[tuple[int, int, str | None], Measurement] = field(default_factory=dict, init=False)
 
     @staticmethod
     def record(runnable: Runnable, samples: Samples, indices: Shard, workers: Workers) -> "Reference":
@@ -44,22 +66,27 @@ class Reference:
         return Reference(runnable, samples, indices, workers, outputs)
 
     def sqnr(self, content: bytes, runtime: str | None = None) -> dict[str, float]:
-        """Each output's signal-to-noise ratio in dB, from running this very file."""
+        return self.measure(content, runtime).sqnr
+
+    def measure(self, content: bytes, runtime: str | None = None) -> Measurement:
+        """From running this very file."""
         key = (len(content), hash(content), runtime)
         if key not in self.known:
-            self.known[key] = self._measure(content, runtime)
+            candidate = replace(self.runnable, model=read_model(content), content=content, runtime=runtime)
+            self.known[key] = self.compare(run_model(candidate, self.samples, self.indices, self.workers, "Verifying"))
         return self.known[key]
 
-    def _measure(self, content: bytes, runtime: str | None) -> dict[str, float]:
-        candidate = replace(self.runnable, model=read_model(content), content=content, runtime=runtime)
-        signal: dict[str, float] = {}
-        noise: dict[str, float] = {}
-        results = run_model(candidate, self.samples, self.indices, self.workers, "Verifying")
-        for wanted, got in zip(self.outputs, results, strict=True):
+    def compare(self, results: Iterable[Outputs]) -> Measurement:
+        rows: dict[str, list[tuple[float, float]]] = {}
+        predictions = []
+        for index, wanted, got in zip(self.indices, self.outputs, results, strict=True):
             for label, values in wanted.items():
-                power, error = powers(values, got[label])
-                signal[label], noise[label] = signal.get(label, 0) + power, noise.get(label, 0) + error
-        return {label: decibels(signal[label], noise[label]) for label in signal}
+                rows.setdefault(label, []).append(powers(values, got[label]))
+            if self.next_tokens:
+                ((label, logits),) = wanted.items()
+                predictions.append(compare_predictions(logits, got[label], self.next_tokens[index]))
+        language = language_figures(np.concatenate(predictions)) if predictions else None
+        return Measurement({label: np.array(pairs) for label, pairs in rows.items()}, language)
 
 
 def output_labels(model: Model) -> dict[int, dict[str, str]]:
@@ -98,6 +125,9 @@ def _start(runnable: Runnable, samples: Samples) -> Callable[[Shard], list[Outpu
 
     def run(shard: Shard) -> list[Outputs]:
         results = ((sample.graph, runner.outputs(sample)) for sample in samples.read(shard))
-        return [{label: values[name] for label, name in labels[graph].items()} for graph, values in results]
+        return [
+            {label: values[name] for label, name in labels[graph].items() if name in values}
+            for graph, values in results
+        ]
 
     return run

@@ -1,7 +1,7 @@
 """Run a float or quantized model in real units, with inputs and outputs named as the user knows them."""
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -22,6 +22,15 @@ def to_stored(values: Array, tensor: Tensor) -> Array:
         return values
     scale, zero_point = tensor.quantization.scale[0], tensor.quantization.zero_point[0]
     return np.asarray(affine.quantize(values, scale, zero_point, tensor.dtype), tensor.dtype)
+
+
+@dataclass(frozen=True)
+class Episode(Sample):
+    """Several runs that count as one sample, as when a language model decodes from its own cache."""
+
+    runs: Sequence[Sample] = ()
+    carried: Mapping[str, str] = field(default_factory=dict)  # output tensor -> the input of the run after
+    shown: str = ""  # the output whose values, stacked, are the result
 
 
 @dataclass(frozen=True)
@@ -54,8 +63,18 @@ class Runner:
 
     def outputs(self, sample: Sample) -> dict[str, Array]:
         """Every output in real units, by tensor name."""
+        if isinstance(sample, Episode):
+            return {sample.shown: np.concatenate([*self._play(sample)])}
         tensors = self.runnable.model.graphs[sample.graph].outputs
         return {t.name: real_values(t, values) for t, values in zip(tensors, self.visit(sample), strict=True)}
+
+    def _play(self, episode: Episode) -> Iterator[Array]:
+        carried: dict[str, Array] = {}
+        for run in episode.runs:
+            outputs = self.outputs(replace(run, feed=run.feed | carried))
+            carried = {episode.carried[name]: values for name, values in outputs.items() if name in episode.carried}
+            if episode.shown in outputs:
+                yield outputs[episode.shown]
 
     def visit(self, sample: Sample, read: Reader | None = None) -> list[Array]:
         """As `Session.run`, from real inputs."""

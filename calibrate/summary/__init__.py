@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from calibrate.search import Outcome
 
 _SUMMARY_VERSION = 1
+_POOR_KL = 0.5
 _RUINED_DB = 10.0  # above it, what plain min/max loses is what the default effort wins back
 
 
@@ -51,7 +52,7 @@ def summarize(
     context, plan, reference = loaded.context, candidate.plan, loaded.judged_on
     refuse_float_operators(candidate)
     try:
-        sqnr = reference.sqnr(candidate.content, context.runtime_for(candidate.model))
+        measured = reference.measure(candidate.content, context.runtime_for(candidate.model))
         verified = context.target.verify(candidate.content, context.workers)
     except RuntimeFailure as failure:
         raise QtoolsError(
@@ -63,7 +64,10 @@ def summarize(
         *[f"Verified on LiteRT only. {verified.missing_tool}"] * bool(verified.missing_tool),
     ]
     warnings += [*plan.warnings, *candidate.choices.overruled(plan)]
-    if (worst := min(sqnr.values(), default=POOR_DB)) < POOR_DB:
+    sqnr, language = measured.sqnr, measured.language
+    if language and language["kl"] > _POOR_KL:
+        warnings.append(f"The result is poor: its predictions diverge by {language['kl']:.2f} nats a token.")
+    elif not language and (worst := measured.sqnr_db) < POOR_DB:
         warnings.append(f"The result is poor: {worst:.1f} dB. {_advice(candidate, reference, worst)}")
     has_data = bool(len(context.samples) or loaded.evaluation)
     summary = _run_summary(loaded, candidate, candidate.content, [*verified.notes, *map(Caution, warnings)])
@@ -72,6 +76,7 @@ def summarize(
         "measured": len(reference.indices) * has_data,
         "held_out": loaded.is_held_out or bool(loaded.evaluation),
     }
+    summary["language"] = language
     summary |= {"refinement": comparison, "goal": outcome and {"met": outcome.met, "sentence": outcome.sentence}}
     recipe = recipe_text(candidate.scheme.overrides, context.recipe)
     tensors = tensor_rows(plan, candidate.statistics.ranges())

@@ -5,16 +5,25 @@ from typing import Any
 
 from calibrate.plan import FLOATING, Plan
 from calibrate.plan.records import op_name
-from calibrate.rules.rule import FLOAT
+from calibrate.rules.rule import FLOAT, INT8, INT16
 from qtools.dtypes import Range, integer_limits
-from qtools.graph import Model
+from qtools.graph import Model, Op
 
 
 def operator_rows(plan: Plan) -> list[dict[str, Any]]:
     return [
         {"name": op_name(op), "type": op.label, "precision": precision, "reason": plan.reasons.get(op, "")}
+        | {"weights": _weights(plan, op)}
         for op, precision in plan.precision.items()
     ]
+
+
+def _weights(plan: Plan, op: Op) -> str | None:
+    if op in plan.stored:
+        return str(plan.stored[op])
+    if op not in plan.weight_sets:
+        return None
+    return FLOAT if not plan.is_integer(op) else plan.weight_type(op) if plan.table.layer(op) else plan.precision[op]
 
 
 def tensor_rows(plan: Plan, observed: dict[str, Range]) -> list[dict[str, Any]]:
@@ -57,10 +66,11 @@ def describe(plan: Plan, quantized: Model, sqnr: dict[str, float]) -> dict[str, 
                     "zero_point": quantization and int(quantization.zero_point[0]),
                 }
                 ends[side].append(row | {"sqnr_db": sqnr.get(label)} if side == "outputs" else row)
-    operators = operator_rows(plan)
+    operators, is_integer = operator_rows(plan), plan.scheme.activations in (INT8, INT16)
     return {
         "sqnr_db": min(sqnr.values(), default=None),
         **ends,
         "operators": dict(Counter(row["precision"] for row in operators)),
-        "exceptions": [row for row in operators if row["reason"] or row["precision"] == FLOAT],
+        "weights": dict(Counter(row["weights"] for row in operators if row["weights"])),
+        "exceptions": [row for row in operators if row["reason"] or (row["precision"] == FLOAT and is_integer)],
     }

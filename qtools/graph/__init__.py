@@ -35,7 +35,10 @@ SAME, VALID = 0, 1  # values of the `padding` option
 
 @dataclass(frozen=True, eq=False)
 class Quantization:
-    """real = scale * (stored - zero_point); vectors of one entry, or of one for each index along `axis`."""
+    """real = scale * (stored - zero_point); vectors of one entry, or of one for each index along `axis`.
+
+    With `block`, a matrix [rows, columns] has `scale` [rows, columns / block], for runs of that many columns.
+    """
 
     scale: Array = field(default_factory=lambda: np.empty(0, np.float32))
     zero_point: Array = field(default_factory=lambda: np.empty(0, np.int64))
@@ -43,6 +46,11 @@ class Quantization:
     min: Array | None = None
     max: Array | None = None
     extra: dict[str, Any] = field(default_factory=dict)
+    block: int = 0
+
+    @staticmethod
+    def in_blocks(scales: Array, block: int) -> Quantization:
+        return Quantization(scales, np.zeros(1, np.int64), block=block)
 
     @staticmethod
     def of(scale: float | Array, zero_point: int | Array = 0, axis: int = 0) -> Quantization:

@@ -8,6 +8,8 @@ from qtools.graph import Quantization, Tensor
 
 def spread(quantization: Quantization, shape: tuple[int, ...]) -> tuple[Array, Array]:
     """The scales and zero points, as float32 that broadcast over values of that shape."""
+    if quantization.block:
+        return np.repeat(quantization.scale.astype(np.float32), quantization.block, axis=-1), np.zeros((), np.float32)
     count, axis = quantization.scale.size, quantization.axis
     if count > 1 and shape[axis : axis + 1] != (count,) and count in shape:
         axis = shape.index(count)  # old files give a depthwise bias its weights' axis

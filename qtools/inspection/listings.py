@@ -110,7 +110,7 @@ class Listings:
             return (None,) * 6
         details = q.extra.get("details")
         described = details and {"kind": table_name(details), **describe_record(details, self._schema, index)}
-        scale, zero_point = (vector if vector.size else None for vector in (q.scale, q.zero_point))
+        scale, zero_point = (vector if vector.size and not q.block else None for vector in (q.scale, q.zero_point))
         return scale, zero_point, q.axis, q.min, q.max, described
 
     def _constants(self) -> Iterator[tuple[Any, ...]]:

@@ -7,9 +7,9 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 ORDER = (
-    "methods", "rules", "data", "runtime", "targets", "options", "plan", "rewrite", "recipe", "context", "collect",
-    "prepare", "dialects", "ranges", "candidate", "load", "refine", "search", "report", "check", "params", "export",
-    "result", "summary", "bundled", "pipeline", "cli", "__init__", "__main__",
+    "methods", "rules", "data", "runtime", "language", "targets", "options", "plan", "rewrite", "recipe", "context",
+    "collect", "prepare", "dialects", "ranges", "candidate", "load", "refine", "search", "report", "check", "params",
+    "export", "result", "summary", "bundled", "pipeline", "cli", "__init__", "__main__",
 )  # fmt: skip
 
 

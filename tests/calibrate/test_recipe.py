@@ -87,7 +87,7 @@ def test_a_pin_is_kept_or_warned_of(tmp_path):
 )
 def test_a_wrong_recipe_names_its_fault(tmp_path, text, message):
     with pytest.raises(InputError, match=message):
-        resolve(tmp_path, text)
+        raise InputError(resolve(tmp_path, text).unmatched[0])
 
 
 def test_int16_takes_no_zero_point(tmp_path):

@@ -20,7 +20,7 @@ from qtools.errors import InputError
 from qtools.graph import Model
 from qtools.graph.edit import drop_dead_ops, name_uniquely
 
-REPAIRS = LOWERINGS = ()  # ONNX Runtime has norms and masks of its own, which stay float
+REPAIRS = LOWERINGS = FOR_FLOAT_ACTIVATIONS = ()  # ONNX Runtime has norms and masks of its own, which stay float
 
 
 def check_options(options: Options) -> None:
@@ -35,7 +35,7 @@ def check_options(options: Options) -> None:
             raise InputError(f"{flag} does not apply to an ONNX model: ONNX Runtime {reason}. Leave the flag out.")
 
 
-def to_float(model: Model) -> list[str]:
+def to_float(model: Model, *, for_integers: bool = True) -> list[str]:
     notes = dequantize(model) + upgrade(model)
     if fold_constants(model):
         reread(model)  # inference gets further from the folded shapes and pads

@@ -3,18 +3,22 @@
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from calibrate.candidate import Candidate
 from calibrate.data import Samples
 from calibrate.methods.weights import IntegerWeights
-from calibrate.plan import Plan
+from calibrate.plan import FLOATING, Plan
 from calibrate.refine.fitting.frontier import Frontier, values_held
 from calibrate.refine.fitting.integer import fit_integer_layer
 from calibrate.refine.fitting.patches import Observed, Patches
-from calibrate.rewrite import nearest_weights, rewrite, set_weights
+from calibrate.refine.fitting.stored import fit_stored_layers
+from calibrate.rewrite import nearest_weights, rewrite_integers, set_weights
+from calibrate.rewrite.stored import WeightStore
 from calibrate.rules.layer import Layer
+from calibrate.rules.rule import INT8
 from calibrate.runtime.workers import Shard
 from qtools.dtypes import Array
 from qtools.graph import Op
@@ -31,20 +35,27 @@ class Budget:
 
 BUDGETS = {"default": Budget(40 << 20, 100, 400, 4096, 1 << 21), "max": Budget(200 << 20, 512, 4096, 32768, 1 << 24)}
 _PATCHES_PER_COLUMN, _FEWEST_PATCHES, _FEWEST_SAMPLES = 3, 256, 4
+_FITTING = frozenset({"rounding", "correction"})
+_ROWS_FOR_FEW_BITS, _VALUES_FOR_FEW_BITS = 2, 1 << 25  # times the budget's patches; in all
 
 
 def fit_layers(candidate: Candidate) -> Candidate:
-    context, steps = candidate.context, candidate.context.options.steps
+    context, plan, steps = candidate.context, candidate.plan, candidate.context.options.steps
     # With state carried between samples, part of a graph cannot be run on its own.
-    if not steps & {"rounding", "correction"} or not context.fitted or context.runnable(candidate.model).is_stream:
+    if not context.fitted or context.runnable(candidate.model).is_stream:
         return candidate
     indices: dict[int, list[int]] = {}
     for index in context.fitted:
         indices.setdefault(context.samples.graph_of(index), []).append(index)
-    task = _Task(candidate.plan, context.samples, indices, steps, BUDGETS[context.options.effort])
-    ops = [op for graph in indices for op, _ in task.layers(graph)]
-    results = context.workers.stream(task.run, len(ops), "Fitting layers") if ops else ()
-    return replace(candidate, fitted={op: weights for op, weights in zip(ops, results, strict=True) if weights})
+    task = _Task(plan, context.samples, indices, steps, BUDGETS[context.options.effort])
+    stages = [stage for own in task.stages().values() for stage in own]
+    results = context.workers.stream(task.run, len(stages), "Fitting layers") if stages else ()
+    fitted = {
+        op: weights
+        for stage, found in zip(stages, results, strict=True)
+        for op, weights in zip(stage, found, strict=False)
+    }
+    return replace(candidate, fitted=fitted)
 
 
 @dataclass(frozen=True)
@@ -55,43 +66,83 @@ class _Task:
     steps: frozenset[str]
     budget: Budget
 
-    def layers(self, index: int) -> list[tuple[Op, Layer]]:
-        graph, sets = self.plan.model.graphs[index], self.plan.weight_sets
+    def stages(self) -> dict[int, list[list[Op]]]:
+        """By graph, in order: the layers that are fitted together, since they multiply the same patches."""
+        found, met = {}, set[Op]()
+        for index in self.indices:
+            alike: dict[object, list[Op]] = {}
+            for op, layer in self._layers(index):
+                if self.plan.is_integer(op):
+                    alike[op] = [op]
+                elif op not in met:
+                    together = layer.window is None and not self.plan.weight_sets[op].lookups
+                    columns = op.input(layer.weights).shape[layer.in_axis]
+                    key = (
+                        (op.input(layer.data), columns, self.plan.stored[op], self.plan.precision[op])
+                        if together
+                        else op
+                    )
+                    alike.setdefault(key, []).append(op)
+                    met.update(self.plan.sharing(op))
+            found[index] = list(alike.values())
+        return found
+
+    def run(self) -> Iterator[list[IntegerWeights]]:
+        from threadpoolctl import threadpool_limits
+
+        plan, rewritten, later = self.plan, rewrite_integers(self.plan), self._later_readers()
+        tied = {op: nearest_weights(plan, op) for op in plan.weight_sets if plan.is_tied(op) and plan.table.layer(op)}
+        fitted: dict[Op, IntegerWeights] = {}
+        # One BLAS thread, as its sums depend on how they are split. The float model works one layer ahead instead.
+        with threadpool_limits(1), ThreadPoolExecutor(1) as helper:
+            for graph, stages in self.stages().items():
+                stand_ins = partial(self._stand_ins, {twin: op for op, twin in rewritten.twins.items()}, fitted)
+                quantized = Frontier(rewritten.model, graph, self.samples, self._chosen(graph), stand_ins)
+                floating = self._float_patches(graph, [(op, plan.weight_sets[op].layers[op]) for op, *_ in stages])
+                ahead = helper.submit(next, floating, None)
+                for ops in stages:
+                    choice, exact = ahead.result()  # type: ignore[misc]
+                    ahead = helper.submit(next, floating, None)
+                    op, twin, data = ops[0], rewritten.twins[ops[0]], choice.layer.data
+                    zero = plan.read_as.get((op, data), FLOATING).zero_point
+                    patches = choice.gather(quantized.inputs_of(twin, data, len(choice.picks)), zero)
+                    seen, found = Observed(exact, patches, choice.checked), []
+                    others = [later.pop(other) for other in plan.sharing(op) if other in later]
+                    if patches.shape[1] > choice.checked and np.isfinite(exact).all() and np.isfinite(patches).all():
+                        if plan.is_integer(op):
+                            given = tied.get(op) or next((fitted[o] for o in plan.sharing(op) if o in fitted), None)
+                            found = [fit_integer_layer(plan, op, seen, self.steps, others, given)]
+                            set_weights(plan, op, twin, found[0])
+                        else:
+                            found = fit_stored_layers(plan, ops, seen, self.steps, others)
+                    fitted.update(zip(ops, found, strict=False))
+                    yield found
+
+    def _stand_ins(self, sources: Mapping[Op, Op], fitted: Mapping[Op, IntegerWeights], twins: list[Op]) -> list[Op]:
+        """A tied table is fitted last, with the layer that shares it. Until then its rows are exact."""
+        store, ops = WeightStore(self.plan, fitted), []
+        for twin in twins:
+            op = sources.get(twin)
+            is_ready = op in self.plan.stored and (not (layers := self.plan.sharing(op)) or op in layers)
+            ops += store.ops_for(op, twin) if op and is_ready else [twin]
+        return ops
+
+    def _layers(self, index: int) -> list[tuple[Op, Layer]]:
+        plan, graph = self.plan, self.plan.model.graphs[index]
         if any(tensor.dtype in ("resource", "variant", "string") for tensor in graph.tensors()):
             return []  # these cannot cross from one piece to the next
         computed = {*graph.inputs, *graph.producers()}
         return [
             (op, layer)
             for op in graph.ops
-            if self.plan.is_integer(op) and op in sets and (layer := sets[op].layers.get(op))
+            if self._has_work(op) and (layer := plan.weight_sets[op].layers.get(op))
             if {t for t in op.operands if not t.is_constant} == {op.input(layer.data)} <= computed
         ]
 
-    def run(self) -> Iterator[IntegerWeights | None]:
-        from threadpoolctl import threadpool_limits
-
-        plan, rewritten, later = self.plan, rewrite(self.plan), self._later_readers()
-        shared = {op: nearest_weights(plan, op) for op in plan.weight_sets if plan.is_tied(op) and plan.table.layer(op)}
-        # One BLAS thread, as its sums depend on how they are split. The float model works one layer ahead instead.
-        with threadpool_limits(1), ThreadPoolExecutor(1) as helper:
-            for graph in self.indices:
-                layers = self.layers(graph)
-                quantized = Frontier(rewritten.model, graph, self.samples, self._chosen(graph))
-                floating = self._float_patches(graph, layers)
-                ahead = helper.submit(next, floating, None)
-                for op, layer in layers:
-                    choice, exact = ahead.result()  # type: ignore[misc]
-                    ahead = helper.submit(next, floating, None)
-                    twin, zero = rewritten.twins[op], plan.read_as[op, layer.data].zero_point
-                    patches = choice.gather(quantized.inputs_of(twin, layer.data, len(choice.picks)), zero)
-                    fitted = None
-                    if patches.shape[1] > choice.checked and np.isfinite(exact).all():
-                        others = [later.pop(other) for other in plan.sharing(op) if other in later]
-                        seen = Observed(exact, patches, choice.checked)
-                        fitted = fit_integer_layer(plan, op, seen, self.steps, others, shared.get(op))
-                        set_weights(plan, op, twin, fitted)
-                        shared |= {other: fitted for other in plan.sharing(op) if other is not op}
-                    yield fitted
+    def _has_work(self, op: Op) -> bool:
+        if op in self.plan.stored:
+            return self.plan.stored[op].dtype != "float16" and bool(self.steps & {*_FITTING, "equalization"})
+        return self.plan.is_integer(op) and op in self.plan.weight_sets and bool(self.steps & _FITTING)
 
     def _chosen(self, graph: int) -> list[int]:
         chosen: list[int] = np.random.default_rng(0).permutation(self.indices[graph]).tolist()
@@ -101,9 +152,9 @@ class _Task:
         """Shared weights are fitted where they are first read. Of the other readers, the float patches must do."""
         found: dict[Op, Array] = {}
         met: set[Op] = set()
-        for graph in self.indices:
+        for graph in () if self.samples.are_alike else self.indices:
             later = []
-            for op, layer in self.layers(graph):
+            for op, layer in self._layers(graph):
                 later += [(op, layer)] * (op in met)
                 met.update(self.plan.sharing(op))
             for (op, _), (_, patches) in zip(later, self._float_patches(graph, later), strict=True):
@@ -114,13 +165,15 @@ class _Task:
     def _float_patches(self, graph: int, layers: list[tuple[Op, Layer]]) -> Iterator[tuple[Patches, Array]]:
         model, budget, indices = self.plan.model, self.budget, self._chosen(graph)
         frontier = Frontier(model, graph, self.samples, indices)
-        held = values_held(frontier.graph)[[frontier.position[op] for op, _ in layers]]
+        held = values_held(frontier.graph, self.samples.shared_inputs)[[frontier.position[op] for op, _ in layers]]
         count = 0
         for (op, layer), most_ahead in zip(layers, np.maximum.accumulate(held[::-1])[::-1], strict=True):
             weights = op.input(layer.weights)
             channels = max(weights.shape[layer.out_axis], 1)
             columns, positions = max(weights.size // channels, 1), max(op.outputs[0].size // channels, 1)
             wanted = min(budget.patches, budget.patch_values // (columns * layer.groups))
+            if op in self.plan.stored and self.plan.stored[op].dtype != INT8:
+                wanted = min(_ROWS_FOR_FEW_BITS * budget.patches, _VALUES_FOR_FEW_BITS // (columns * layer.groups))
             wanted = max(wanted, _PATCHES_PER_COLUMN * columns, _FEWEST_PATCHES)
             affordable = min(max(budget.live_values // max(int(most_ahead), 1), _FEWEST_SAMPLES), len(indices))
             # More samples cost a run of all that comes before, so they must come in numbers and be enough to help.

@@ -1,6 +1,6 @@
 """Run a graph a few operators at a time on the real runtime, holding each sample's live tensors in between."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Set
 
 import numpy as np
 
@@ -14,9 +14,20 @@ from qtools.graph.edit import cut
 
 Live = dict[Tensor, Array]
 
+_PIECE_BYTES = 16 << 20
+
 
 class Frontier:
-    def __init__(self, model: Model, graph: int, samples: Samples, indices: Shard) -> None:
+    def __init__(
+        self,
+        model: Model,
+        graph: int,
+        samples: Samples,
+        indices: Shard,
+        stand_ins: Callable[[list[Op]], list[Op]] = list,
+    ) -> None:
+        """`stand_ins` gives the operators to run in the place of some of the graph's."""
+        self.stand_ins = stand_ins
         self.model, self.graph, self.samples, self.indices = model, model.graphs[graph], samples, indices
         self.position = {op: position for position, op in enumerate(self.graph.ops)}
         self.last_read = _last_reads(self.graph)
@@ -38,9 +49,19 @@ class Frontier:
         self.live += self._run(feeds, 0, self.cursor)
 
     def _run(self, states: Iterable[Live], start: int, end: int) -> list[Live]:
+        """In pieces with few enough weights to stay in the cache, and never to hold a large model twice."""
+        first, held = start, 0
+        for position in range(start, end):
+            weights = sum(len(t.data) for t in self.graph.ops[position].operands if t.data is not None)
+            if held and held + weights > _PIECE_BYTES:
+                states, first, held = self._run_piece(states, first, position), position, 0
+            held += weights
+        return self._run_piece(states, first, end)
+
+    def _run_piece(self, states: Iterable[Live], start: int, end: int) -> list[Live]:
         ops = self.graph.ops[start:end]
         outputs = [tensor for op in ops for tensor in op.outputs if self.last_read.get(tensor, -1) >= end]
-        piece, session, done = cut(self.model, ops, outputs), None, []
+        piece, session, done = cut(self.model, self.stand_ins(ops), outputs), None, []
         for state in states:
             if outputs:
                 session = session or open_session(piece)
@@ -51,11 +72,11 @@ class Frontier:
         return done
 
 
-def values_held(graph: Graph) -> Array:
-    """For each operator: how many values of one sample are live just before it."""
+def values_held(graph: Graph, shared: Set[str]) -> Array:
+    """For each operator: how many values of one sample are live just before it, but for the `shared` inputs."""
     change, last_read = np.zeros(len(graph.ops) + 1, np.int64), _last_reads(graph)
     first_live = dict.fromkeys(graph.inputs, 0) | {t: at + 1 for at, op in enumerate(graph.ops) for t in op.outputs}
-    for tensor, first in first_live.items():
+    for tensor, first in ((t, first) for t, first in first_live.items() if t.name not in shared):
         change[first] += tensor.size
         change[max(last_read.get(tensor, 0) + 1, first)] -= tensor.size
     return np.cumsum(change)[:-1]

@@ -42,7 +42,7 @@ def fit_integer_layer(
             scales = safe_scales(plan, op, unit * (clip_for_few_levels(wanted, limit) if limit < 127 else wanted))
             if plan.per_channel(op):
                 scales = scales * hessian.best_stretch(wanted * (unit / scales[..., None]), limit)
-            integers = hessian.round(wanted * (unit / scales[..., None]), limit).astype(np.int8)
+            integers = hessian.round(wanted * (unit / scales[..., None]), (-limit, limit))
         else:
             scales = safe_scales(plan, op, wanted * unit)
             integers = round_to_nearest(wanted * unit, scales, dtype)

@@ -7,6 +7,7 @@ from typing import Any
 from calibrate.rules.layer import Layer
 from calibrate.rules.rule import (
     ABORTS,
+    DYNAMIC,
     INT8,
     INT16,
     REJECTED,
@@ -124,12 +125,20 @@ _SIGMOID: dict[str, Any] = {"input_scales": {INT8: (2**-20, INF), INT16: (2**-20
 
 RULES: dict[str, Rule] = {
     # Weights
-    "CONV_2D": _layer(3, 4, layers.convolution, layers.convolution_version, int4_weights=_BOTH),
+    "CONV_2D": _layer(3, 4, layers.convolution, layers.convolution_version, int4_weights=_BOTH, dynamic={INT8: 5}),
     "DEPTHWISE_CONV_2D": _layer(3, 5, layers.depthwise, layers.depthwise_version, int4_weights=(INT8,)),
     "FULLY_CONNECTED": _layer(
-        4, 7, layers.dense, layers.dense_version, int4_weights=_BOTH, limits=(replace(_FUSED, effect=REJECTED),)
+        4,
+        7,
+        layers.dense,
+        layers.dense_version,
+        int4_weights=_BOTH,
+        dynamic={INT8: 12, "int4": 12, "int2": 14},
+        blocks=("int4",),
+        options={DYNAMIC: {"asymmetric_quantize_inputs": True}},
+        limits=(replace(_FUSED, effect=REJECTED),),
     ),
-    "TRANSPOSE_CONV": _layer(2, 3, layers.transposed, layers.transposed_version, data=(2,)),
+    "TRANSPOSE_CONV": _layer(2, 3, layers.transposed, layers.transposed_version, data=(2,), dynamic={INT8: 3}),
     # A fixed output encoding
     "SOFTMAX": _softmax(3, _PROBABILITY, normalizes_rows=True, limits=_SOFTMAX_LIMITS, coarsest_int16_input=6.0),
     "LOG_SOFTMAX": _softmax(None, {INT8: (1 / 16, 127)}),
@@ -216,7 +225,9 @@ RULES: dict[str, Rule] = {
     "CONCATENATION": _moves(2, 3, data=None, joins=True, channels=channels.concatenated, checks_sharing=_IN_INT8),
     "DEPTH_TO_SPACE": _moves(1, None, highest_reference_version=1, checks_sharing=_IN_INT8),  # upstream says 2
     "DYNAMIC_UPDATE_SLICE": _moves(1, 4, data=(0, 1)),
-    "EMBEDDING_LOOKUP": _moves(1, 1, data=(1,), looks_up=True),
+    "EMBEDDING_LOOKUP": _moves(
+        1, 1, data=(1,), looks_up=True, dynamic={INT8: 4, "int4": 4, "int2": 5}, blocks=("int4",)
+    ),
     "EXPAND_DIMS": _reshape(checks_sharing=_ALWAYS),
     "FILL": _moves(3, 3, data=(1,), checks_sharing=_ALWAYS),
     "GATHER": _moves(2, 4, looks_up=True),

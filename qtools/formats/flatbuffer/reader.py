@@ -11,6 +11,7 @@ from qtools.dtypes import Bytes
 from qtools.errors import InputError
 from qtools.formats import Content, DamagedModel
 from qtools.formats.flatbuffer.attachments import read_attachments
+from qtools.formats.flatbuffer.blocks import read_blocks
 from qtools.formats.flatbuffer.decoder import Decoder
 from qtools.formats.flatbuffer.schema import TENSOR_FIELDS, Schema, snake_case, table_name, to_text
 from qtools.graph import Graph, Model, Op, Quantization, Signature, Tensor
@@ -91,6 +92,7 @@ class _Reader:
             for field in TENSOR_FIELDS:
                 if getattr(details, field, -1) != -1:
                     setattr(details, field, _pick(tensors, getattr(details, field), "tensor"))
+            read_blocks(tensor)
         return Graph(
             [_pick(tensors, index, "tensor") for index in _ints(stored.inputs)],
             [_pick(tensors, index, "tensor") for index in _ints(stored.outputs)],

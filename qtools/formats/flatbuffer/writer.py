@@ -8,6 +8,7 @@ import numpy as np
 from qtools.dtypes import Bytes
 from qtools.errors import InputError
 from qtools.formats.flatbuffer.attachments import join_with_attachments
+from qtools.formats.flatbuffer.blocks import as_stored
 from qtools.formats.flatbuffer.encoder import Encoder, Tail
 from qtools.formats.flatbuffer.schema import TENSOR_FIELDS, Schema, snake_case, to_stored
 from qtools.graph import Graph, Model, Op, Quantization, Signature, Tensor
@@ -36,6 +37,7 @@ class _Writer:
     def __init__(self, model: Model, schema: Schema, by_offset: bool) -> None:
         self.model, self.schema, self.by_offset = model, schema, by_offset
         self.types = schema.values("TensorType")
+        self.quantizations = {tensor: as_stored(tensor, schema) for tensor in model.tensors()}
         self.buffers: list[Bytes] = []
         self.similar_buffers: dict[tuple[int, bytes], list[int]] = {}
         self.versions: dict[tuple[str, str | None], int] = {}
@@ -47,7 +49,7 @@ class _Writer:
         model = self.model
         if foreign := [kind for kind, _ in self.versions if self._number(kind) is None]:
             raise self.schema.lacks(f"the operator{'s' * (len(foreign) > 1)} {', '.join(foreign)}")
-        indices = [_tensor_indices(graph) for graph in model.graphs]
+        indices = [_tensor_indices(graph, self.quantizations) for graph in model.graphs]
         tree = model.extra | {
             "version": self.schema.version,
             "operatorCodes": [self._code(*key, version) for key, version in self.versions.items()],
@@ -108,7 +110,8 @@ class _Writer:
             "shape": tensor.shape,
             "shapeSignature": tensor.shape_signature,
             "buffer": self._buffer(tensor.data),
-            "quantization": tensor.quantization and _quantization(tensor.quantization, index),
+            "quantization": (stored := self.quantizations.get(tensor, tensor.quantization))
+            and _quantization(stored, index),
             "isVariable": tensor.is_variable,
             "sparsity": tensor.sparsity,
         }
@@ -150,12 +153,13 @@ class _Writer:
         return options
 
 
-def _tensor_indices(graph: Graph) -> dict[Tensor, int]:
+def _tensor_indices(graph: Graph, quantizations: dict[Tensor, Quantization | None]) -> dict[Tensor, int]:
     """The tensors in use, then any that only hold another one's scales or zero points."""
     tensors = graph.tensors()
     index = {tensor: position for position, tensor in enumerate(tensors)}
     for tensor in tensors:  # grows as such tensors are found
-        for held in _held_tensors(tensor.quantization).values() if tensor.quantization else ():
+        quantization = quantizations.get(tensor, tensor.quantization)
+        for held in _held_tensors(quantization).values() if quantization else ():
             if held not in index:
                 index[held] = len(tensors)
                 tensors.append(held)

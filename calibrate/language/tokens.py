@@ -1,0 +1,71 @@
+"""Token ids from what the user has: an array named `tokens`, or a text and its tokenizer."""
+
+import os
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from calibrate.data import DataSource
+from qtools.dtypes import Array
+from qtools.errors import InputError, import_extra
+from qtools.files import PathLike
+
+_TEXT = (".txt", ".text", ".md")
+
+
+def read_tokens(source: DataSource, tokenizer: PathLike | None, vocabulary: int) -> Array | None:
+    """[passages, length], or [length] for running text. None if the data is something else, such as whole inputs."""
+    tokens = _tokenized(source, tokenizer) if tokenizer else _stored(source)
+    if tokens is None:
+        return None
+    if tokens.dtype.kind not in "iu" or not tokens.size:
+        found = f"{tokens.dtype} values" if tokens.size else "nothing"
+        raise InputError(f"The tokens hold {found}. Give whole token ids, or a text file and --tokenizer.")
+    if not 0 <= tokens.min() <= tokens.max() < vocabulary:
+        raise InputError(
+            f"The token ids run from {tokens.min()} to {tokens.max()}, but the model's vocabulary has ids from 0 to "
+            f"{vocabulary - 1}. Use the model's own tokenizer."
+        )
+    return tokens.reshape(-1, tokens.shape[-1]) if tokens.ndim > 1 else tokens.ravel()
+
+
+def _stored(source: DataSource) -> Array | None:
+    if isinstance(source, Mapping):
+        return np.asarray(source["tokens"]) if list(source) == ["tokens"] else None
+    if not isinstance(source, str | os.PathLike):
+        return source if isinstance(source, np.ndarray) else None
+    if Path(source).suffix.lower() in _TEXT:
+        raise InputError(f"{source} is text, and the model reads token ids. Add --tokenizer with its tokenizer.json.")
+    try:
+        loaded = np.load(source, mmap_mode="r")
+        if isinstance(loaded, np.ndarray):
+            return np.array(loaded)
+        with loaded:
+            return _stored(loaded)
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile):
+        return None  # the reader of ordinary data has the words for it
+
+
+def _tokenized(source: DataSource, path: PathLike) -> Array:
+    tokenizers = import_extra("tokenizers", "tokenizers", "--tokenizer")
+    if not isinstance(source, str | os.PathLike):
+        raise InputError("--tokenizer splits a text file. Give its path as DATA, or leave out --tokenizer.")
+    try:
+        text = Path(source).read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise InputError(f"Cannot read the text {source}: {error.strerror}. Check the path.") from None
+    except UnicodeDecodeError:
+        raise InputError(
+            f"{source} is not text in UTF-8. Save it so or, if it holds ids, leave out --tokenizer."
+        ) from None
+    if "\0" in text:
+        raise InputError(f"{source} is not text in UTF-8. Save it so or, if it holds ids, leave out --tokenizer.")
+    try:
+        tokenizer = tokenizers.Tokenizer.from_str(Path(path).read_text(encoding="utf-8-sig"))
+    except Exception as error:  # the package raises nothing narrower
+        raise InputError(f"Cannot read the tokenizer {path}: {error}. Give the model's tokenizer.json.") from None
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return np.array(tokenizer.encode(text).ids, np.int64)

@@ -1,0 +1,106 @@
+"""A factor and a shift for each input channel of a dense layer, as in SmoothQuant and AWQ, but with no exponent to
+choose: the factors minimize the layer's expected error.
+
+A row of the input gets one range, and so does a row or a block of the weights. The largest value sets each, and a
+high norm stands in for that, so the error is smooth in the factors and a step towards its minimum is two products.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from qtools.dtypes import Array
+
+_POWER, _ROUNDS, _PACE = 8, 24, 0.11
+_WIDEST = 64.0  # of a factor, either way
+_UNSEEN = 0.02  # a channel that was always small is taken to set this share of an average one's ranges
+_MOST_ROWS = 2048
+_WORTH_AN_OPERATOR = 1.07  # times less error
+
+
+@dataclass(frozen=True, eq=False)
+class Smoothing:
+    """The layer reads `(x - shift) / factors`."""
+
+    factors: Array
+    shift: Array | None = None
+
+
+@dataclass(frozen=True)
+class Noise:
+    """What the error of a layer [out, in] depends on."""
+
+    weights: Array
+    levels: float  # from zero to the largest weight
+    block: int
+    variances: Array  # for each column: what a unit of error in its weights adds to the output's
+    inputs: Array | None  # [rows, in], if they are rounded too, to 255 steps a row
+
+
+def choose_smoothing(noise: Noise, mean: Array) -> Smoothing | None:
+    """Each of the two costs an operator at run time, and is taken only if it pays."""
+    (before, after, factors), shift = _minimize(noise, 0 * mean), None
+    if noise.inputs is not None and noise.levels > 64:  # beside fewer levels, the input's rounding hardly counts
+        _, centred, for_centred = _minimize(noise, mean)
+        if centred * _WORTH_AN_OPERATOR < after:
+            after, factors, shift = centred, for_centred, mean
+    return Smoothing(factors, shift) if after * _WORTH_AN_OPERATOR < before else None
+
+
+def _minimize(noise: Noise, shift: Array) -> tuple[float, float, Array]:
+    """The error without factors and with the best, and those."""
+    weights = _some_rows(noise.weights)
+    columns, width = weights.shape[1], noise.block or weights.shape[1]
+    by_block = _HighNorm(weights.reshape(len(weights), -1, width).swapaxes(0, 1))
+    inputs = None if noise.inputs is None else (_some_rows(noise.inputs) - shift)[None]
+    sides = [] if inputs is None else [_HighNorm(np.maximum(side, 0)) for side in (inputs, -inputs)]
+    energies = np.square(weights, dtype=np.float64).sum(0)
+    factors, found = np.ones(columns), []
+    for _ in range(_ROUNDS):
+        # Each term of the error is a product of a part that grows with the factors and one that shrinks.
+        steps, pull = by_block.of(factors.reshape(-1, width))
+        reach = (noise.variances / factors**2).reshape(-1, width) / noise.levels**2
+        up = (np.square(steps).sum(1, keepdims=True) * reach).ravel()
+        down = (pull(np.square(steps)) * reach.sum(1, keepdims=True)).ravel()
+        if sides:
+            ends = [side.of(1 / factors[None]) for side in sides]
+            spans, gains = (ends[0][0] + ends[1][0]) / 255, energies * factors**2
+            up += sum(pull(spans * end / 255)[0] for end, pull in ends) * gains.sum() / spans.size
+            down += np.square(spans).mean() * gains
+        found.append((float(down.sum()), factors))
+        if not 0 < down.sum() < np.inf:
+            break
+        factors = factors * ((up + _UNSEEN * up.mean()) / (down + _UNSEEN * down.mean())) ** _PACE
+        factors = np.clip(factors / np.median(factors), 1 / _WIDEST, _WIDEST)
+    error, factors = min(found, key=lambda trial: trial[0])
+    return found[0][0], error, factors.astype(np.float32)
+
+
+class _HighNorm:
+    """Of each row of [groups, rows, columns], once the columns are scaled."""
+
+    def __init__(self, values: Array) -> None:
+        self.peaks = np.maximum(np.abs(values).max(-1), 1e-30)
+        self.powers = np.ascontiguousarray(np.maximum(np.abs(values) / self.peaks[..., None], 2.0**-14), np.float32)
+        for _ in range(_POWER.bit_length() - 1):
+            np.square(self.powers, out=self.powers)
+
+    def of(self, factors: Array) -> tuple[Array, Callable[[Array], Array]]:
+        """The norms, and a function that shares out amounts [groups, rows] among the columns that make them."""
+        raised = (factors**_POWER).astype(np.float32)
+        sums = (self.powers @ raised[..., None])[..., 0].astype(np.float64) + 1e-37
+
+        def share_out(amounts: Array) -> Array:
+            unit = (amounts / sums).max() + 1e-300
+            return np.asarray(
+                ((amounts / sums / unit).astype(np.float32)[:, None] @ self.powers)[:, 0] * (raised * unit)
+            )
+
+        return self.peaks * sums ** (1 / _POWER), share_out
+
+
+def _some_rows(matrix: Array) -> Array:
+    if len(matrix) <= _MOST_ROWS:
+        return matrix
+    return matrix[np.sort(np.random.default_rng(0).choice(len(matrix), _MOST_ROWS, replace=False))]

@@ -1,0 +1,82 @@
+"""Where activations stay float: how each layer's weights are stored, and whether its kernel is the dynamic one."""
+
+from calibrate.plan.records import Plan, WeightForm, op_name
+from calibrate.rules.rule import DYNAMIC, FLOAT, INT8
+from qtools.dtypes import BITS
+from qtools.errors import InputError
+from qtools.graph import Op
+from qtools.text import counted, shorten
+
+_FEWEST_COLUMNS = 32  # with fewer, as in a first convolution, quantizing the input costs what the product saves
+_MOST_UNBLOCKED = 0.1  # of the weights, that may keep int8 because the block does not divide their rows
+
+
+def choose_forms(plan: Plan) -> None:
+    misfits: list[Op] = []
+    for op, weights in plan.weight_sets.items():
+        config = plan.scheme.config(op)
+        if config.activations in (DYNAMIC, FLOAT) and config.weights != FLOAT and weights.weights.size:
+            misfits += [op] * bool(config.block and not _window(plan, op) and _columns(plan, op) % config.block)
+            _choose(plan, op)
+    if misfits:
+        _refuse_if_many(plan, misfits)
+    if kept := [op for op, form in plan.stored.items() if form.dtype != plan.scheme.config(op).weights]:
+        plan.warnings.append(f"{counted(len(kept), 'layer')} kept int8 weights; the summary gives each one's reason.")
+
+
+def _choose(plan: Plan, op: Op) -> None:
+    config, rule, columns = plan.scheme.config(op), plan.table.rules[op.kind], _columns(plan, op)
+    form, is_lookup = (
+        WeightForm(config.weights, config.per_channel, config.block),
+        op not in plan.weight_sets[op].layers,
+    )
+    reasons = [plan.reasons[op]] if op in plan.reasons else []
+    if form.block and form.dtype not in rule.blocks:
+        fault = f"{plan.table.runtime} has no such kernel for blocks"
+    elif columns % (form.block or max(8 // BITS[form.dtype], 1)):
+        fault = f"rows of {columns} do not divide into {'blocks' if form.block else 'bytes'}"
+    elif config.activations == DYNAMIC and form.dtype not in (INT8, *rule.dynamic):
+        fault = f"with {form.dtype} it would be slower than float"
+    else:
+        fault = ""
+    if fault and form != (narrower := WeightForm(INT8, config.per_channel)):
+        form = narrower
+        reasons.append(f"its weights are int8, since {fault}")
+    if config.activations == DYNAMIC and not is_lookup:
+        if form.dtype not in rule.dynamic:
+            reasons.append(f"{plan.table.runtime} has no fast dynamic kernel for it, so only its weights are quantized")
+        elif columns < _FEWEST_COLUMNS and form.dtype == INT8:
+            reasons.append("it is too narrow to gain from a dynamic kernel, so only its weights are quantized")
+        else:
+            plan.precision[op] = DYNAMIC
+            # Built without XNNPACK, LiteRT refuses one scale for a grouped convolution.
+            form = WeightForm(form.dtype) if plan.weight_sets[op].layers[op].groups > 1 else form
+    if form.block and not is_lookup and plan.precision[op] == FLOAT and not plan.table.dequantizes_blocks:
+        raise InputError(f"{plan.table.runtime} runs blocks only in its dynamic kernels. Use --activations dynamic.")
+    plan.stored[op] = form
+    if reasons:
+        plan.reasons[op] = "; ".join(reasons)
+
+
+def _refuse_if_many(plan: Plan, misfits: list[Op]) -> None:
+    def size(ops: list[Op]) -> int:
+        return sum(weights.weights.size for weights in {plan.weight_sets[op] for op in ops})
+
+    by_name = [op for op in misfits if (own := plan.scheme.overrides.get(op_name(op))) and "block" in own.changes]
+    if by_name or size(misfits) > _MOST_UNBLOCKED * size(list(plan.stored)):
+        op = max(by_name or misfits, key=lambda op: size([op]))
+        columns, block = _columns(plan, op), plan.scheme.config(op).block
+        fitting = [str(n) for n in (32, 64, 128, 256) if columns % n == 0]
+        raise InputError(
+            f"A block of {block} does not divide the {columns} weights in a row of {shorten(op_name(op), 60)!r}. "
+            + (f"Use a block of {' or '.join(fitting)}." if fitting else "Leave out the block.")
+        )
+
+
+def _window(plan: Plan, op: Op) -> bool:
+    return bool((layer := plan.weight_sets[op].layers.get(op)) and layer.window)
+
+
+def _columns(plan: Plan, op: Op) -> int:
+    weights = plan.weight_sets[op]
+    return weights.weights.size // weights.weights.shape[weights.layers[op].out_axis if op in weights.layers else 0]

@@ -1,0 +1,76 @@
+"""Weights and biases for the float or dynamic layers that read one input: smoothing, reconstruction and GPTQ."""
+
+import os
+from collections.abc import Sequence, Set
+
+import numpy as np
+
+from calibrate.methods.gptq import Hessian, limit_rows
+from calibrate.methods.scales import each_weight, weight_limits
+from calibrate.methods.smoothing import Noise, Smoothing, choose_smoothing
+from calibrate.methods.weights import IntegerWeights
+from calibrate.plan import Plan
+from calibrate.refine.fitting.patches import Observed
+from calibrate.rewrite import real_weights
+from calibrate.rewrite.stored import round_to_form, scales_for
+from calibrate.rules.rule import DYNAMIC
+from qtools.dtypes import Array
+from qtools.graph import Op
+
+_ROW_LIMIT = float(os.environ.get("RL", 2.0))  # times the median row; a huge token must not decide the fit for all
+_FOR_LOOKUPS = float(os.environ.get("FL", 0.3))  # of a tied table's Hessian: a lookup reads each weight alone
+_WEIGHTS_AT_ONCE = 1 << 22
+
+
+def fit_stored_layers(
+    plan: Plan, ops: Sequence[Op], seen: Observed, steps: Set[str], others: Sequence[Array]
+) -> list[IntegerWeights]:
+    """The layers have one form. `others` are the float patches of their weights' other readers."""
+    form, weights = plan.stored[ops[0]], plan.weight_sets[ops[0]]
+    matrices, biases = zip(*(real_weights(op, plan.weight_sets[op].layers[op]) for op in ops), strict=True)
+    patches, errors, layer = seen.patches, seen.exact, weights.layers[ops[0]]
+    errors -= patches
+    sizes = np.sqrt(np.einsum("gri,gri->gr", patches, patches))[..., None]
+    say = np.minimum(_ROW_LIMIT * np.median(sizes, axis=1, keepdims=True) / np.maximum(sizes, 1e-30), 1)
+    say[sizes == 0] = 1
+    mean, mean_error = ((say**2).swapaxes(1, 2) @ rows / (say**2).sum(1, keepdims=True) for rows in (patches, errors))
+    inputs = patches[0] * say[0] if plan.precision[ops[0]] == DYNAMIC else None
+    patches -= mean
+    patches *= say
+    errors *= say
+    limit_rows(errors)
+    corrects = "correction" in steps
+    hessian = Hessian(patches, seen.checked * corrects, others, _FOR_LOOKUPS * bool(weights.lookups))
+    variances, smoothing = hessian.leftover_variances, None
+    if "equalization" in steps and layer.window is None and ops[0].input(layer.data).shape[-1:] == mean.shape[2:]:
+        # Each layer counts by its error relative to its own output.
+        stacked = np.concatenate([matrix[0] / hessian.output_size(matrix) for matrix in matrices])
+        levels = np.ptp(weight_limits(form.dtype)) / 2
+        smoothing = choose_smoothing(Noise(stacked, levels, form.block, variances[0], inputs), mean[0, 0])
+    del inputs
+    factors = smoothing.factors if smoothing else np.float32(1)
+    mixing = hessian.regress(errors) if corrects and not weights.lookups else None
+    fitted = []
+    for matrix, bias in zip(matrices, biases, strict=True):
+        parts = []
+        count = max(_WEIGHTS_AT_ONCE // (len(matrix) * matrix.shape[2]), 256) if form.per_channel else matrix.shape[1]
+        for first in range(0, matrix.shape[1], count):
+            exact = matrix[:, first : first + count]
+            wanted = exact if mixing is None else exact + exact @ mixing
+            importance = variances.mean(0) / factors**2
+            scales = scales_for(wanted * factors, form, importance / importance.mean())
+            sizes = each_weight(scales, matrix.shape[2]) / factors
+            if "rounding" in steps:
+                integers = hessian.round(wanted, weight_limits(form.dtype), sizes)
+            else:
+                integers = round_to_form(wanted * factors, scales, form)
+            rounded = integers * sizes
+            drift = (exact - rounded) @ mean.swapaxes(1, 2) + exact @ mean_error.swapaxes(1, 2)
+            parts.append((integers, scales, drift[..., 0] * corrects + _through_shift(rounded, smoothing)))
+        integers, scales, change = (np.concatenate(part, axis=1) for part in zip(*parts, strict=True))
+        fitted.append(IntegerWeights(integers, scales, bias + change, smoothing))
+    return fitted
+
+
+def _through_shift(weights: Array, smoothing: Smoothing | None) -> Array | float:
+    return 0.0 if smoothing is None or smoothing.shift is None else weights @ smoothing.shift
