@@ -79,8 +79,10 @@ def encode(values: Array, dtype: str) -> Bytes:
     if dtype in _PACKED_BITS:
         bits = _PACKED_BITS[dtype]
         flat = values.ravel().astype(np.uint8) & (2**bits - 1)
-        groups = np.pad(flat, (0, -len(flat) % (8 // bits))).reshape(-1, 8 // bits)
-        packed: Bytes = np.bitwise_or.reduce(groups << np.arange(0, 8, bits, dtype=np.uint8), axis=1)
+        packed: Bytes = flat[:: 8 // bits].copy()
+        for place in range(1, 8 // bits):
+            part = flat[place :: 8 // bits]
+            packed[: len(part)] |= part << (place * bits)
         return packed
     return np.ascontiguousarray(values, np.dtype(dtype).newbyteorder("<")).reshape(-1).view(np.uint8)
 

@@ -12,10 +12,10 @@ import numpy as np
 
 from qtools.dtypes import Array
 
-_POWER, _ROUNDS, _PACE = 8, 24, 0.11
+_POWER, _ROUNDS, _PACE = 8, 16, 0.125
 _WIDEST = 64.0  # of a factor, either way
 _UNSEEN = 0.02  # a channel that was always small is taken to set this share of an average one's ranges
-_MOST_ROWS = 2048
+_MOST_ROWS = 1536
 _WORTH_AN_OPERATOR = 1.07  # times less error
 
 

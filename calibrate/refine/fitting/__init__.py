@@ -18,7 +18,6 @@ from calibrate.refine.fitting.stored import fit_stored_layers
 from calibrate.rewrite import nearest_weights, rewrite_integers, set_weights
 from calibrate.rewrite.stored import WeightStore
 from calibrate.rules.layer import Layer
-from calibrate.rules.rule import INT8
 from calibrate.runtime.workers import Shard
 from qtools.dtypes import Array
 from qtools.graph import Op
@@ -36,7 +35,6 @@ class Budget:
 BUDGETS = {"default": Budget(40 << 20, 100, 400, 4096, 1 << 21), "max": Budget(200 << 20, 512, 4096, 32768, 1 << 24)}
 _PATCHES_PER_COLUMN, _FEWEST_PATCHES, _FEWEST_SAMPLES = 3, 256, 4
 _FITTING = frozenset({"rounding", "correction"})
-_ROWS_FOR_FEW_BITS, _VALUES_FOR_FEW_BITS = 2, 1 << 25  # times the budget's patches; in all
 
 
 def fit_layers(candidate: Candidate) -> Candidate:
@@ -172,12 +170,13 @@ class _Task:
             channels = max(weights.shape[layer.out_axis], 1)
             columns, positions = max(weights.size // channels, 1), max(op.outputs[0].size // channels, 1)
             wanted = min(budget.patches, budget.patch_values // (columns * layer.groups))
-            if op in self.plan.stored and self.plan.stored[op].dtype != INT8:
-                wanted = min(_ROWS_FOR_FEW_BITS * budget.patches, _VALUES_FOR_FEW_BITS // (columns * layer.groups))
             wanted = max(wanted, _PATCHES_PER_COLUMN * columns, _FEWEST_PATCHES)
             affordable = min(max(budget.live_values // max(int(most_ahead), 1), _FEWEST_SAMPLES), len(indices))
             # More samples cost a run of all that comes before, so they must come in numbers and be enough to help.
-            needed = min(max(wanted // positions, budget.fewest_samples), affordable)
+            fewest = budget.fewest_samples // (
+                3 if op in self.plan.stored else 1
+            )  # no fixed range makes samples differ
+            needed = min(max(wanted // positions, fewest), affordable)
             if not count or (needed >= min(1.5 * count, len(indices)) and 2 * needed * positions >= columns):
                 count = max(needed, count)
             inputs = frontier.inputs_of(op, layer.data, count)

@@ -1,6 +1,5 @@
 """Weights and biases for the float or dynamic layers that read one input: smoothing, reconstruction and GPTQ."""
 
-import os
 from collections.abc import Sequence, Set
 
 import numpy as np
@@ -17,8 +16,8 @@ from calibrate.rules.rule import DYNAMIC
 from qtools.dtypes import Array
 from qtools.graph import Op
 
-_ROW_LIMIT = float(os.environ.get("RL", 2.0))  # times the median row; a huge token must not decide the fit for all
-_FOR_LOOKUPS = float(os.environ.get("FL", 0.3))  # of a tied table's Hessian: a lookup reads each weight alone
+_ROW_LIMIT = 2.0  # times the median row; a huge token must not decide the fit for all
+_FOR_LOOKUPS = 0.3  # of a tied table's Hessian: a lookup reads each weight alone
 _WEIGHTS_AT_ONCE = 1 << 22
 
 
