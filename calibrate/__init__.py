@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from calibrate.bundled import example
+    from calibrate.export import Exported, export_c
     from calibrate.pipeline import calibrate
     from calibrate.report import Finding, Report, compare
     from calibrate.result import Result
 
-__all__ = ["Finding", "Report", "Result", "calibrate", "compare", "example"]
+__all__ = ["Exported", "Finding", "Report", "Result", "calibrate", "compare", "example", "export_c"]
 
 # Imported on first use, so that the command starts quickly.
 _HOMES = {
@@ -19,6 +20,8 @@ _HOMES = {
     "Result": "result",
     "calibrate": "pipeline",
     "example": "bundled",
+    "Exported": "export",
+    "export_c": "export",
 }
 
 

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 STEPS = ("outliers", "clipping", "pooling", "duplication", "equalization", "rounding", "correction")
 STEPS_BY_EFFORT = {"fast": (), "default": STEPS, "max": STEPS}
+_NPUS = {55: (32, 64, 128, 256), 65: (256, 512), 85: (128, 256, 512, 1024, 2048)}
 CHOICES: dict[str, tuple[str, ...]] = {
     "effort": tuple(STEPS_BY_EFFORT),
     "method": ("minmax", "percentile", "sample-percentile", "moving-average", "mse", "kl"),
@@ -26,7 +27,9 @@ CHOICES: dict[str, tuple[str, ...]] = {
     "io": ("float32", "int8", "uint8", "int16"),
     "target": ("litert", "tflm", "ethos-u"),
     "skip": STEPS,
+    "npu": tuple(f"ethos-u{family}-{macs}" for family, sizes in _NPUS.items() for macs in sizes),
 }
+SOURCE_SUFFIXES = (".c", ".cc", ".cpp", ".cxx")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +45,7 @@ class Options:
     per_tensor: bool = False
     io: str | None = None
     target: str = "litert"
+    npu: str | None = None
     strict: bool = False
     recipe: PathLike | None = None
     min_sqnr: float | None = None
@@ -64,7 +68,7 @@ class Options:
         for name, allowed in CHOICES.items():
             given = getattr(self, name)
             for value in given if name == "skip" and not isinstance(given, str) else [given]:
-                if value not in allowed and (value, name) not in ((None, "method"), (None, "io")):
+                if value not in allowed and (value, name) not in ((None, "method"), (None, "io"), (None, "npu")):
                     raise InputError(f"{name} cannot be {value!r}. Choose from: {', '.join(allowed)}.")
         for name in ("samples", "jobs"):
             if (count := getattr(self, name)) is not None and not (isinstance(count, Integral) and int(count) >= 1):

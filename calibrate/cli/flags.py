@@ -11,10 +11,14 @@ from qtools.errors import InputError, import_extra
 def add_data_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("data and workers")
     group.add_argument("--samples", type=int, metavar="N", help="use at most N samples")
-    group.add_argument("--mean", type=_numbers, metavar="M[,M,M]", help="for images: feed (pixel - mean) / std")
-    group.add_argument("--std", type=_numbers, metavar="S[,S,S]", help="see --mean; pixels run from 0 to 255")
+    add_scaling_flags(group)
     group.add_argument("--jobs", type=int, metavar="N", help="local workers (default: one for each available core)")
     group.add_argument("--scheduler", metavar="ADDRESS", help="run the samples on this Dask cluster")
+
+
+def add_scaling_flags(group: argparse._ArgumentGroup) -> None:
+    group.add_argument("--mean", type=_numbers, metavar="M[,M,M]", help="for images: feed (pixel - mean) / std")
+    group.add_argument("--std", type=_numbers, metavar="S[,S,S]", help="see --mean; pixels run from 0 to 255")
 
 
 @contextmanager

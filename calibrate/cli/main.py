@@ -17,6 +17,7 @@ COMMANDS = {
     "calibrate": "turn a float model into a full-integer one",
     "compare": "measure a quantized model against its float original, and find where accuracy is lost",
     "check": "lint a quantized model for faults on a target runtime",
+    "export": "write a model as C source for TFLite Micro, with test vectors",
     "inspect": "show what is in a model",
     "extract": "cut some operators out into a model that runs",
     "params": "export or import every scale and zero point as JSON",

@@ -26,18 +26,24 @@ SECONDS_FOR_ONE_RUN = 300.0
 
 _TICK, _OUT_OF_TIME = 0.1, 124
 _runs: set[object] = set()  # under way
+_is_child = threading.Event()
 _forking = threading.Lock()  # a child forked by another thread must not inherit this one's end of its pipe
 if CAN_FORK:
     os.register_at_fork(after_in_child=lambda: globals().update(_forking=threading.Lock(), _runs=set()))
 
 
 @contextlib.contextmanager
-def time_limit() -> Iterator[None]:
+def time_limit(holds_gil: bool = False) -> Iterator[None]:
     """Around one run of a model. It holds in a `Child` only."""
     _runs.add(run := object())
+    if by_signal := holds_gil and _is_child.is_set():  # the watching thread would never get its turn
+        signal.signal(signal.SIGPROF, signal.SIG_DFL)
+        signal.setitimer(signal.ITIMER_PROF, SECONDS_FOR_ONE_RUN)
     try:
         yield
     finally:
+        if by_signal:
+            signal.setitimer(signal.ITIMER_PROF, 0)
         _runs.remove(run)
 
 
@@ -114,7 +120,7 @@ class Child:
 
     def _cause_of_death(self) -> str:
         status = self._wait()
-        if status == _OUT_OF_TIME:
+        if status == _OUT_OF_TIME or (status < 0 and status == -signal.SIGPROF):
             return f"one sample ran for over {SECONDS_FOR_ONE_RUN:g} seconds, so a loop in the model may never end"
         how = signal.strsignal(-status) if status < 0 else f"exit status {status or 'unknown'}"
         self.log.seek(0)
@@ -141,6 +147,7 @@ def _serve(job: Job, results: IO[bytes], is_orphaned: Callable[[], bool]) -> Non
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears Ctrl-C too, and ends us
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    _is_child.set()
     threading.Thread(target=_watch, args=(is_orphaned,), daemon=True).start()
     try:
         for item in job():

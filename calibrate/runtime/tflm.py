@@ -1,13 +1,15 @@
 """Run a model on TFLite Micro's portable kernels."""
 
 import os
+import re
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import IO, Any
 
 from calibrate.runtime import Reader, RuntimeFailure
+from calibrate.runtime.isolation import time_limit
 from qtools.dtypes import Array, byte_size
 from qtools.errors import import_extra
 from qtools.formats import read_model, write_model
@@ -24,16 +26,18 @@ def open_session(model: Model, content: bytes | None = None) -> "MicroSession":
 
 
 class MicroSession:
-    def __init__(self, model: Model, content: bytes) -> None:
+    def __init__(self, model: Model, content: bytes, arena: int | None = None, keep_tensors: bool = False) -> None:
         runtime = import_extra("tflite_micro", "tflm", "Running on TFLite Micro").runtime
         self.graph = model.graphs[0]
         self.recurrent = any(tensor.is_variable for tensor in model.tensors())
         # Room for every tensor at once, and for kernels that unpack or accumulate in a wider type.
-        arena = _SPARE_BYTES + sum(
+        arena = arena or _SPARE_BYTES + sum(
             (2 if t.is_constant else 8) * (byte_size(t.dtype, t.shape) or 0) + _BYTES_A_TENSOR for t in model.tensors()
         )
+        modes = runtime.InterpreterConfig
+        mode = modes.kPreserveAllTensors if keep_tensors else modes.kAllocationRecording
         with _explained():
-            self.interpreter = runtime.Interpreter.from_bytes(content, arena_size=arena)
+            self.interpreter = runtime.Interpreter.from_bytes(content, None, arena, mode)
 
     def run(self, feed: Mapping[str, Array], graph: int = 0, read: Reader | None = None) -> list[Any]:
         if graph:
@@ -43,19 +47,31 @@ class MicroSession:
                 self.interpreter.reset()
             for position, tensor in enumerate(self.graph.inputs):
                 self.interpreter.set_input(feed[tensor.name], position)
-            self.interpreter.invoke()
+            with time_limit(holds_gil=True):
+                self.interpreter.invoke()
             values = [self.interpreter.get_output(position) for position in range(len(self.graph.outputs))]
         return [read(position, value) if read else value.copy() for position, value in enumerate(values)]
 
+    def tensor(self, index: int) -> Array:
+        """As the last run left it. Needs `keep_tensors`."""
+        values: Array = self.interpreter.GetTensor(index, 0)["tensor_data"]
+        return values
+
+    def arena_used(self) -> int:
+        with _explained() as log:
+            self.interpreter.print_allocations()
+            log.seek(0)
+            return int(re.findall(rb"allocation total (\d+)", log.read())[0])
+
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def _explained() -> Iterator[IO[bytes]]:
     """The runtime gives the cause of an error on stderr only."""
     with tempfile.TemporaryFile() as log:
         stderr = os.dup(2)
         os.dup2(log.fileno(), 2)
         try:
-            yield
+            yield log
         except (RuntimeError, ValueError) as error:
             log.seek(0)
             said = log.read().decode(errors="replace").strip() or str(error)

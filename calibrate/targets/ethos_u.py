@@ -54,7 +54,7 @@ class EthosU(Target):
                 "This model compiles for the Ethos-U85 but not the U55, where Vela fails on a bool that enters or "
                 f"leaves a subgraph, as {shorten(flags[0])!r} does."
             )
-        left = vela.operators_left_on_cpu(content, accelerator)
+        left = vela.compile_for(content, accelerator).left_on_cpu
         note = f"Compiled by Vela for {accelerator}" + ("." if left else ": every operator is on the NPU.")
         if stranded := sorted({op.kind for op in left} & (TABLE.rules.keys() - tflm.TABLE.rules.keys())):
             warnings.append(

@@ -32,6 +32,8 @@ _UNUSABLE_EFFECTS = {
     **dict.fromkeys(("ADD_N", "CUMSUM", "ZEROS_LIKE"), SILENT),
 }
 
+ESTIMATED_ARENA = "The arena size is a generous estimate: measuring it needs the 'tflm' extra, on x86-64 Linux."
+
 
 def only_int8(rules: Mapping[str, Rule], kinds: Iterable[str]) -> dict[str, Rule]:
     return {kind: replace(rules[kind], versions={INT8: rules[kind].versions[INT8]}) for kind in kinds}

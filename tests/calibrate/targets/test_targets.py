@@ -88,7 +88,7 @@ def test_vela_compiles_every_row_and_what_it_leaves_stays_integer(activations):
         op.version = 2 if op.kind == "BROADCAST_TO" else 1
     quantized = quantize(model_of(b, *results), b.samples(2), "ethos-u", activations=activations, io=activations)
     assert "float32" not in quantized.precisions()
-    left = {op.kind for op in vela.operators_left_on_cpu(quantized.content, vela.U55)}
+    left = {op.kind for op in vela.compile_for(quantized.content, vela.U55).left_on_cpu}
     assert LEFT_ON_CPU - {"WHILE", "IF"} <= left
     assert left - {"CALL_ONCE", "VAR_HANDLE", "QUANTIZE"} <= target_for("tflite", "tflm").table.rules.keys()
 

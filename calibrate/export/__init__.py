@@ -1,0 +1,149 @@
+"""A .tflite model as C source for TFLite Micro, with test vectors for a board or a hardware simulation."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from calibrate.check import lint
+from calibrate.data import DataSource, load_samples
+from calibrate.data.scaling import Channels
+from calibrate.export.names import for_flash
+from calibrate.export.resolver import resolver_methods
+from calibrate.export.sources import render_sources, source_paths
+from calibrate.export.spelling import identifier
+from calibrate.export.vectors import Recording, record, trace_file
+from calibrate.options import CHOICES, SOURCE_SUFFIXES
+from calibrate.runtime import RuntimeFailure, vela
+from calibrate.runtime.arena import arena_of
+from calibrate.targets.tflm import ESTIMATED_ARENA, interface_warnings
+from qtools.errors import InputError, QtoolsError, import_extra
+from qtools.files import PathLike, check_writable, write_atomically
+from qtools.formats import ModelSource, read_content, read_model, write_model
+from qtools.graph import Model
+from qtools.graph.edit import name_uniquely
+from qtools.graph.validation import validate
+
+__all__ = ["Exported", "export_c"]
+
+_VECTORS = 4
+
+
+@dataclass(frozen=True)
+class Exported:
+    files: tuple[Path, ...]
+    flash_bytes: int  # of the model's array
+    arena_bytes: int  # on the portable kernels
+    vendor_arena_bytes: int  # with room for the scratch buffers of CMSIS-NN and ESP-NN
+    warnings: tuple[str, ...]
+
+
+def export_c(
+    model: ModelSource,
+    path: PathLike,
+    *,
+    name: str | None = None,
+    keep_names: bool = False,
+    npu: str | None = None,
+    vectors: DataSource | None = None,
+    samples: int = _VECTORS,
+    mean: Channels = None,
+    std: Channels = None,
+    trace: PathLike | None = None,
+) -> Exported:
+    """Write `path` (.c or .cc) and a header beside it. The keywords are the flags of `qtools export`.
+
+    Raises `qtools.InputError` for wrong input, and `qtools.QtoolsError` if TFLite Micro cannot run the model.
+    """
+    paths, prefix = _paths(Path(path), vectors is not None), _prefix(Path(path), name)
+    if npu not in (None, *CHOICES["npu"]):
+        raise InputError(f"npu cannot be {npu!r}. Choose from: {', '.join(CHOICES['npu'])}.")
+    if trace is not None and (vectors is None or Path(trace).suffix != ".npz"):
+        raise InputError("--trace writes an .npz file from the samples of --vectors. Give both: FILE.npz and DATA.")
+    content = read_content(model) if isinstance(model, str | os.PathLike) else bytes(model)
+    named = _read_tflite(content, needs_cpu_form=vectors is not None or npu is not None)
+    for target in [*paths.values(), *filter(None, [trace])]:
+        check_writable(target, [model, vectors])
+    _spare_own_files([target for target in paths.values() if target != Path(path)])
+
+    flashed = for_flash(content, keep_names)
+    flashed = vela.compile_for(flashed, npu).content if npu else flashed
+    resolver_methods(read_model(flashed))
+    warnings = [*interface_warnings(named), *_faults(named, content, "ethos-u" if npu else "tflm")]
+    recording: Recording = {}
+    try:
+        arena = arena_of(flashed)
+        if vectors is not None:
+            import_extra("tflite_micro", "tflm", "--vectors")
+            name_uniquely(named)  # samples are bound by name
+            named.metadata = []
+            runnable = write_model(named)
+            named = read_model(runnable)
+            data = load_samples(vectors, named, limit=samples, mean=mean, std=std)
+            indices = [index for index in range(len(data)) if data.graph_of(index) == 0]
+            if not indices:
+                raise InputError("The data has no sample for the first signature, which is all that TFLite Micro runs.")
+            recording = record(runnable, data, indices, every_operator=trace is not None)
+            warnings += data.warnings
+    except RuntimeFailure as failure:
+        raise QtoolsError(
+            f"The model does not run on TFLite Micro, so nothing was written: {failure}. "
+            "`qtools check --target tflm` lists its faults."
+        ) from None
+
+    files: dict[Path, str | bytes] = {**render_sources(paths, prefix, named, flashed, arena, recording)}
+    if trace is not None:
+        files[Path(trace)] = trace_file(named.graphs[0], recording)
+    for target, text in files.items():
+        write_atomically(target, text, [model, vectors])
+    warnings += [ESTIMATED_ARENA] * (not arena.is_measured)
+    return Exported(tuple(files), len(flashed), arena.size, arena.with_vendor_kernels, tuple(warnings))
+
+
+def _paths(path: Path, with_vectors: bool) -> dict[str, Path]:
+    if path.suffix not in SOURCE_SUFFIXES:
+        raise InputError(f"{path} is not the name of a C or C++ file. End it with .c or .cc.")
+    if re.search(r"""["'\\]|\?\?""", path.name) or not path.name.isprintable():
+        raise InputError(f"{path.name!r} cannot stand in an #include line. Choose a plainer name.")
+    return source_paths(path, with_vectors)
+
+
+def _spare_own_files(companions: list[Path]) -> None:
+    """The user named none of these, and may have written one by hand."""
+    for path in filter(Path.exists, companions):
+        if b"written by qtools" not in path.read_bytes()[:200].lower():
+            raise InputError(f"{path} would be replaced, and qtools did not write it. Move it, or give another name.")
+
+
+def _prefix(path: Path, name: str | None) -> str:
+    if name is not None and not re.fullmatch("[A-Za-z][A-Za-z0-9_]*", name):
+        raise InputError(f"--name {name!r} cannot start a C identifier. Give a letter, then letters, digits or _.")
+    stem = name or identifier(path.stem)
+    return stem if stem[:1].isalpha() else f"model_{stem}".rstrip("_")
+
+
+def _read_tflite(content: bytes, needs_cpu_form: bool) -> Model:
+    model = read_model(content)
+    if model.format != "tflite":
+        raise InputError(f"TFLite Micro runs .tflite models, and this is a .{model.format} model. Convert it first.")
+    if not _is_compiled(model):
+        validate(model)
+    elif needs_cpu_form:
+        raise InputError(
+            "Vela has compiled this model, so it can neither be run here nor compiled again. "
+            "Give the model as it was before, with --npu."
+        )
+    return model
+
+
+def _is_compiled(model: Model) -> bool:
+    return any(op.custom_code == vela.NPU_OPERATOR for op in model.ops())
+
+
+def _faults(model: Model, content: bytes, target: str) -> list[str]:
+    """The first finding of each kind that would give wrong results on a board. Writing mends the file's layout."""
+    if _is_compiled(model) or not any(tensor.is_quantized for tensor in model.tensors()):
+        return []
+    found = [f for f in lint(for_flash(content, keep_names=True), target) if f.is_fault or f.rule == "vendor-kernel"]
+    first = {(finding.rule, finding.kind): finding for finding in reversed(found)}
+    return [f"At {f.subject}: {f.problem} {f.fix}" for f in reversed(first.values())]
