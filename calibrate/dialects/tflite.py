@@ -2,6 +2,7 @@
 
 from calibrate.options import Options
 from calibrate.prepare import LOWERINGS, REPAIRS, reshape_interface, to_float
+from calibrate.targets.releases import with_runtime_version
 from qtools.errors import InputError
 from qtools.graph import Model
 
@@ -16,4 +17,4 @@ def check_options(options: Options) -> None:
 
 
 def export(quantized: Model, options: Options) -> Model:
-    return quantized
+    return with_runtime_version(quantized)

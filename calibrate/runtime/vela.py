@@ -22,18 +22,19 @@ NPU_OPERATOR = "ethos-u"
 class Compiled:
     content: bytes = field(repr=False)
     figures: dict[str, Any]  # Vela's estimates, as the summary gives them
+    flags: tuple[str, ...] = ()
 
     @property
     def left_on_cpu(self) -> list[Op]:
         return [op for op in read_model(self.content).ops() if op.custom_code != NPU_OPERATOR]
 
 
-def compile_for(content: bytes, accelerator: str) -> Compiled:
+def compile_for(content: bytes, accelerator: str, flags: tuple[str, ...] = ()) -> Compiled:
     import_extra("ethosu", "ethos-u", "Compiling for the NPU")
     with tempfile.TemporaryDirectory() as folder:
         source, compiled = Path(folder, "model.tflite"), Path(folder, "model_vela.tflite")
         source.write_bytes(content)
-        command = [sys.executable, "-m", "ethosu.vela", source.name, "--accelerator-config", accelerator]
+        command = [sys.executable, "-m", "ethosu.vela", source.name, "--accelerator-config", accelerator, *flags]
         done = subprocess.run(
             [*command, "--output-dir", "."], cwd=folder, capture_output=True, text=True, errors="replace", check=False
         )
@@ -45,7 +46,7 @@ def compile_for(content: bytes, accelerator: str) -> Compiled:
                 "Use --target tflm to run it on the CPU, or cut out the operator at fault with `qtools extract`."
             )
         table = next(Path(folder).glob("model_summary_*.csv")).read_text(encoding="utf-8")
-        return Compiled(compiled.read_bytes(), _figures(next(csv.DictReader(table.splitlines())), accelerator))
+        return Compiled(compiled.read_bytes(), _figures(next(csv.DictReader(table.splitlines())), accelerator), flags)
 
 
 def _figures(row: dict[str, str], accelerator: str) -> dict[str, Any]:

@@ -6,7 +6,8 @@ from importlib.util import find_spec
 
 from calibrate.rules.rule import FLOAT, INT8, INT16, Rule, Table
 from calibrate.rules.tflite import RESHAPES, RULES
-from calibrate.runtime import vela
+from calibrate.runtime import RuntimeFailure, vela
+from calibrate.runtime.arena import Arena, arena_of
 from calibrate.runtime.workers import Workers
 from calibrate.targets import tflm
 from calibrate.targets.target import Target, Verification, how_to_install
@@ -47,20 +48,43 @@ class EthosU(Target):
             left = [op for op in model.ops() if op.kind in LEFT_ON_CPU or any(t.dtype == FLOAT for t in op.operands)]
             warnings += _cpu_warning("Vela will leave", left)
             return Verification((), tuple(warnings), how_to_install("Vela", "ethos-u"))
-        accelerator = vela.U55  # the narrowest
-        if flags := [t.name for graph in model.graphs for t in [*graph.inputs, *graph.outputs] if t.dtype == "bool"]:
+        accelerator = self.npu or vela.U55
+        flags = [t.name for graph in model.graphs for t in [*graph.inputs, *graph.outputs] if t.dtype == "bool"]
+        if flags and not self.npu:
             accelerator = vela.U85
             warnings.append(
                 "This model compiles for the Ethos-U85 but not the U55, where Vela fails on a bool that enters or "
                 f"leaves a subgraph, as {shorten(flags[0])!r} does."
             )
-        left = vela.compile_for(content, accelerator).left_on_cpu
-        note = f"Compiled by Vela for {accelerator}" + ("." if left else ": every operator is on the NPU.")
+        compiled, arena = self._compile(content, accelerator)
+        left = compiled.left_on_cpu
+        note = f"Compiled by Vela for {accelerator}" + "".join(f" with {flag}" for flag in compiled.flags)
+        note += "." if left else ": every operator is on the NPU."
         if stranded := sorted({op.kind for op in left} & (TABLE.rules.keys() - tflm.TABLE.rules.keys())):
             warnings.append(
                 f"TFLite Micro has no integer kernel for {', '.join(stranded)}, which Vela left on the CPU."
             )
-        return Verification((note,), (*warnings, *_cpu_warning("Vela left", left)))
+        elif isinstance(arena, RuntimeFailure):
+            warnings.append(f"The compiled model does not load, so its arena is unknown: {arena}.")
+        warnings += _cpu_warning("Vela left", left)
+        return Verification((note,), tuple(warnings), None, arena if isinstance(arena, Arena) else None, compiled)
+
+    def _compile(self, content: bytes, accelerator: str) -> tuple[vela.Compiled, Arena | RuntimeFailure]:
+        """Vela spends memory on speed. Over `max_arena`, it is told how much there is, and then to spend none."""
+        compiled = vela.compile_for(content, accelerator)
+        try:
+            arena = arena_of(compiled.content)
+            if self.max_arena and arena.size > self.max_arena:
+                room = compiled.figures["sram_bytes"] - (arena.size - self.max_arena)
+                for flag in [f"--arena-cache-size={room}"] * (room > 0) + ["--optimise=Size"]:
+                    smaller = vela.compile_for(content, accelerator, (flag,))
+                    if (own := arena_of(smaller.content)).size < arena.size:
+                        compiled, arena = smaller, own
+                    if arena.size <= self.max_arena:
+                        break
+        except RuntimeFailure as failure:
+            return compiled, failure
+        return compiled, arena
 
 
 def _cpu_warning(verb: str, ops: list[Op]) -> list[str]:

@@ -2,10 +2,15 @@
 
 from calibrate.rules.rule import Table
 from calibrate.rules.tflite import RULES, UNUSABLE
+from calibrate.targets.releases import oldest_litert
 from calibrate.targets.target import Target
+from qtools.graph import Model
 
 TABLE = Table("LiteRT", f"{__name__}:TABLE", RULES, UNUSABLE)
 
 
 class LiteRt(Target):
     name, table = "litert", TABLE
+
+    def oldest_runtime(self, model: Model) -> str | None:
+        return oldest_litert(model)

@@ -4,7 +4,10 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from calibrate.rules.rule import Table
+from calibrate.runtime.arena import Arena
+from calibrate.runtime.vela import Compiled
 from calibrate.runtime.workers import Workers
+from qtools.graph import Model
 
 
 @dataclass(frozen=True)
@@ -12,6 +15,8 @@ class Verification:
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     missing_tool: str | None = None  # how to install what would have verified it
+    arena: Arena | None = None
+    compiled: Compiled | None = None
 
 
 @dataclass(frozen=True)
@@ -20,6 +25,10 @@ class Target:
     table: ClassVar[Table]
     is_micro: ClassVar[bool] = False  # it runs TFLite Micro: fixed shapes, and by default an integer interface
     has_npu: ClassVar[bool] = False
+    per_channel_dense: ClassVar[bool] = True  # whether dense layers get a scale for each channel unless the user says
+
+    npu: str | None = None
+    max_arena: int | None = None
 
     @property
     def runtime(self) -> str | None:
@@ -29,6 +38,10 @@ class Target:
     def verify(self, content: bytes, workers: Workers) -> Verification:
         """With the target's own tool, where running the model is not all. Raises a `QtoolsError` if that refuses it."""
         return Verification()
+
+    def oldest_runtime(self, model: Model) -> str | None:
+        """The oldest one that gives right results for the model, in words."""
+        return None
 
 
 def how_to_install(tool: str, extra: str) -> str:

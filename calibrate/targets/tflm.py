@@ -1,14 +1,14 @@
 """TFLite Micro. Its rows are stated as differences from LiteRT's."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from functools import partial
 from importlib.util import find_spec
 
 from calibrate.rules.rule import ABORTS, INT8, INT16, REJECTED, SILENT, Limit, Rule, Scales, Table
 from calibrate.rules.tflite import RULES, UNUSABLE, classes, recurrent
-from calibrate.runtime import open_session
+from calibrate.runtime.arena import arena_of
 from calibrate.runtime.workers import Workers
+from calibrate.targets.releases import oldest_micro
 from calibrate.targets.target import Target, Verification, how_to_install
 from qtools.formats import read_model
 from qtools.graph import Model, Op
@@ -90,6 +90,7 @@ TABLE = Table(
 
 class Micro(Target):
     name, table, is_micro = "tflm", TABLE, True
+    per_channel_dense = False  # several vendors' kernels refuse it, or silently use the first scale
 
     @property
     def runtime(self) -> str | None:
@@ -97,10 +98,13 @@ class Micro(Target):
 
     def verify(self, content: bytes, workers: Workers) -> Verification:
         warnings = interface_warnings(read_model(content))
+        arena = arena_of(content)  # which loads the model, if the runtime is installed
         if not self.runtime:
-            return Verification((), warnings, how_to_install("TFLite Micro", "tflm"))
-        next(workers.stream(partial(_load, content), 1, "Loading on TFLite Micro"))
-        return Verification(("Verified on TFLite Micro.",), warnings)
+            return Verification((), warnings, how_to_install("TFLite Micro", "tflm"), arena)
+        return Verification(("Verified on TFLite Micro's portable kernels.",), warnings, arena=arena)
+
+    def oldest_runtime(self, model: Model) -> str | None:
+        return oldest_micro(model)
 
 
 def interface_warnings(model: Model) -> tuple[str, ...]:
@@ -110,8 +114,3 @@ def interface_warnings(model: Model) -> tuple[str, ...]:
     if dynamic := [t.name for t in model.graphs[0].inputs if -1 in (t.shape_signature or ())[1:]]:
         warnings.append(f"Input {dynamic[0]!r} has a dynamic size, which this target lacks. Fix it with --input-shape.")
     return tuple(warnings)
-
-
-def _load(content: bytes) -> Iterator[None]:
-    open_session(read_model(content), "tflm", content)
-    yield None

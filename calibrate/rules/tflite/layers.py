@@ -48,7 +48,7 @@ def transposed_version(op: Op) -> int:
 
 def dense_version(op: Op) -> int:
     if op.input(1).dtype == "int4":
-        return 10
+        return 13 if op.input(0).dtype == "int16" else 10
     return 6 if len(op.inputs) == 2 else 5 if op.options.get("keep_num_dims") else 1
 
 

@@ -1,0 +1,112 @@
+"""The oldest release of each runtime that gives right results for a model."""
+
+from dataclasses import replace
+
+from qtools.graph import Model, Op
+
+Release = tuple[int, int]
+
+METADATA_NAME = "min_runtime_version"
+OLDEST_TRIED: Release = (2, 7)
+PER_CHANNEL_DENSE: Release = (2, 10)  # no operator version guards it, and earlier releases use the first scale alone
+_LITERT_RELEASES = {(2, 17): "1.0.1", (2, 18): "1.2", (2, 19): "1.2", (2, 20): "2.3", (2, 21): "2.3", (2, 22): "2.3"}
+
+# TensorFlow Lite 2.N, as {N: {operator: version}}: the release that first registers that version, and so refuses no
+# longer. Whatever is older than all of these is in OLDEST_TRIED.
+_FIRST_REGISTERED = {
+    8: {"BUCKETIZE": 1, "CAST": 3, "MULTINOMIAL": 1, "RANDOM_STANDARD_NORMAL": 1, "RANDOM_UNIFORM": 1, "TILE": 3,
+        "WHERE": 2},
+    9: {"ARG_MAX": 3, "ARG_MIN": 3, "CAST": 4, "CONV_2D": 6, "DYNAMIC_UPDATE_SLICE": 1, "GELU": 1},
+    10: {"ATAN2": 1, "RELU_0_TO_1": 1, "UNSORTED_SEGMENT_MAX": 1, "UNSORTED_SEGMENT_PROD": 1,
+         "UNSORTED_SEGMENT_SUM": 1},
+    11: {"CONV_2D": 7, "DEPTHWISE_CONV_2D": 7, "FULLY_CONNECTED": 10, "MUL": 6, "SIGN": 1, "UNSORTED_SEGMENT_MIN": 1},
+    12: {"ABS": 5, "BATCH_TO_SPACE_ND": 4, "CAST": 5, "EXP": 2, "FILL": 4, "MIRROR_PAD": 3, "SELECT": 3, "SELECT_V2": 2,
+         "SIGN": 2, "SPACE_TO_BATCH_ND": 4, "TRANSPOSE": 6, "UNIDIRECTIONAL_SEQUENCE_LSTM": 4},
+    13: {"ADD": 5, "BITCAST": 1, "BITWISE_XOR": 1, "EQUAL": 4, "FLOOR_DIV": 3, "FLOOR_MOD": 2, "GATHER": 6,
+         "GATHER_ND": 4, "GREATER_EQUAL": 3, "LESS": 3, "MUL": 7, "PACK": 4, "RIGHT_SHIFT": 1, "TOPK_V2": 3,
+         "TRANSPOSE_CONV": 4},
+    14: {"CONCATENATION": 4, "RANGE": 2, "SLICE": 6, "STRIDED_SLICE": 7},
+    15: {"CAST": 6, "CONV_2D": 8, "DILATE": 1, "FULLY_CONNECTED": 11, "GATHER": 7, "LOG": 2, "REDUCE_WINDOW": 1,
+         "RSQRT": 3, "TRANSPOSE": 7, "TRANSPOSE_CONV": 5},
+    16: {"GATHER_ND": 5},
+    17: {"CAST": 7, "DYNAMIC_UPDATE_SLICE": 2, "FULLY_CONNECTED": 12},
+    18: {"DEQUANTIZE": 6, "EMBEDDING_LOOKUP": 4, "FULLY_CONNECTED": 13},
+    19: {"DYNAMIC_UPDATE_SLICE": 3},
+    20: {"DYNAMIC_UPDATE_SLICE": 4, "PAD": 5, "PADV2": 5},
+    21: {"CAST": 8, "CONCATENATION": 5, "DEQUANTIZE": 7, "DYNAMIC_UPDATE_SLICE": 5, "EMBEDDING_LOOKUP": 5, "EQUAL": 5,
+         "FULLY_CONNECTED": 14, "NOT_EQUAL": 4, "QUANTIZE": 4, "SLICE": 7, "SQRT": 2},
+    22: {"DEQUANTIZE": 8, "UNPACK": 5},
+}  # fmt: skip
+# Kernels that came without a version of their own: the first release, of those tried, that computes them right.
+_FIRST_RIGHT: dict[tuple[str, str], int] = {}
+
+# TFLite Micro has no releases, so its kernels go by the month in which they were added: {(operator, type): month}.
+_MICRO_OLDEST_TRIED = "2024-04"
+_MICRO_ADDED = {
+    ("EXPAND_DIMS", "int16"): "2024-05",
+    **dict.fromkeys([("MAXIMUM", "int16"), ("MINIMUM", "int16"), ("RELU6", "int16")], "2024-09"),
+    **dict.fromkeys([("RELU", "int16"), ("TRANSPOSE", "int16"), ("UNPACK", "int16")], "2025-03"),
+    ("SUB", "int32"): "2025-06",
+    ("REVERSE_V2", ""): "2025-07",
+    **dict.fromkeys([("REDUCE_MIN", ""), ("PACK", "int16")], "2025-08"),
+    ("PRELU", "int16"): "2025-09",
+    ("DYNAMIC_UPDATE_SLICE", ""): "2025-11",
+    ("REDUCE_ALL", ""): "2026-01",
+}
+_MICRO_PER_CHANNEL_DENSE = {"int8": "2024-09", "int16": "2025-03"}
+_MICRO_FUSED_TRANSPOSE_CONV = "2026-02"
+
+
+def is_per_channel_dense(op: Op) -> bool:
+    weights = op.optional_input(1) if op.kind == "FULLY_CONNECTED" else None
+    return bool(weights and weights.quantization and weights.quantization.scale.size > 1)
+
+
+def oldest_release(model: Model) -> Release:
+    """Of TensorFlow Lite, whose numbers `min_runtime_version` still uses."""
+    return max(map(_release, model.ops()), default=OLDEST_TRIED)
+
+
+def version_text(model: Model) -> str:
+    return "{}.{}.0".format(*oldest_release(model))
+
+
+def with_runtime_version(model: Model) -> Model:
+    others = [entry for entry in model.metadata if entry[0] != METADATA_NAME]
+    return replace(model, metadata=[*others, (METADATA_NAME, version_text(model).encode().ljust(16, b"\0"))])
+
+
+def oldest_litert(model: Model) -> str:
+    release = oldest_release(model)
+    name = f"LiteRT {_LITERT_RELEASES[release]}" if release in _LITERT_RELEASES else f"TensorFlow Lite 2.{release[1]}"
+    causes = [_cause(op) for op in model.ops() if _release(op) == release > OLDEST_TRIED]
+    return f"{name} (for {causes[0]})" if causes else name
+
+
+def oldest_micro(model: Model) -> str:
+    month = max(map(_month, model.ops()), default=_MICRO_OLDEST_TRIED)
+    causes = [_cause(op) for op in model.ops() if _month(op) == month > _MICRO_OLDEST_TRIED]
+    return f"TFLite Micro from the end of {month}" + (f" (for {causes[0]})" if causes else "")
+
+
+def _release(op: Op) -> Release:
+    minors = [minor for minor, versions in _FIRST_REGISTERED.items() if op.version >= versions.get(op.kind, 1 << 31)]
+    minors += [_FIRST_RIGHT.get((op.kind, tensor.dtype), 0) for tensor in op.operands if tensor.is_quantized]
+    return max((2, max(minors, default=0)), PER_CHANNEL_DENSE if is_per_channel_dense(op) else OLDEST_TRIED)
+
+
+def _month(op: Op) -> str:
+    if is_per_channel_dense(op):
+        return _MICRO_PER_CHANNEL_DENSE.get(_type(op), _MICRO_OLDEST_TRIED)
+    if op.kind == "TRANSPOSE_CONV" and op.activation:
+        return _MICRO_FUSED_TRANSPOSE_CONV
+    return _MICRO_ADDED.get((op.kind, _type(op))) or _MICRO_ADDED.get((op.kind, ""), _MICRO_OLDEST_TRIED)
+
+
+def _type(op: Op) -> str:
+    return op.outputs[0].dtype if op.outputs else ""
+
+
+def _cause(op: Op) -> str:
+    weights = "int4" if any(t.dtype == "int4" for t in op.operands) else "per-channel" * is_per_channel_dense(op)
+    return f"{_type(op)} {op.kind}" + f" with {weights} weights" * bool(weights)
