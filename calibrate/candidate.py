@@ -17,6 +17,7 @@ from calibrate.ranges import NEED_HISTOGRAMS, Ranges
 from calibrate.recipe import Choices
 from calibrate.rewrite import Rewritten, rewrite
 from calibrate.rules.rule import INT8, INT16
+from calibrate.targets.mediapipe import pixel_encodings
 from qtools.formats import write_model
 from qtools.graph import Model, Op
 
@@ -36,6 +37,12 @@ class Candidate:
         choices = context.recipe.resolve(model, options.activations)
         default = OpConfig(INT16 if options.activations == INT16 else INT8, options.weights, not options.per_tensor)
         scheme = Scheme(default, context.io, choices.overrides, choices.pinned, context.feedback)
+        scheme = replace(
+            scheme,
+            per_channel_dense=context.per_channel_dense,
+            per_channel=choices.per_channel,
+            pixel_inputs=pixel_encodings(model),
+        )
         return Candidate(Ranges(context, model, statistics, choices), scheme).with_model(model, statistics, remarks)
 
     @property

@@ -45,6 +45,12 @@ class Context:
     def sound(self) -> list[int]:
         return sorted([*self.fitted, *self.held_out])
 
+    @property
+    def per_channel_dense(self) -> bool:
+        if self.options.dense_scales:
+            return self.options.dense_scales == "per-channel"
+        return self.target.per_channel_dense and not self.options.per_tensor
+
     def runnable(self, model: Model) -> Runnable:
         left_out = frozenset(range(len(self.samples))).difference(self.sound)
         return Runnable(model, feedback=self.feedback, left_out=left_out)

@@ -24,6 +24,7 @@ CHOICES: dict[str, tuple[str, ...]] = {
     "method": ("minmax", "percentile", "sample-percentile", "moving-average", "mse", "kl"),
     "activations": ("int8", "int16", "uint8"),
     "weights": ("int8", "int4"),
+    "dense_scales": ("per-tensor", "per-channel"),
     "io": ("float32", "int8", "uint8", "int16"),
     "target": ("litert", "tflm", "ethos-u"),
     "skip": STEPS,
@@ -43,13 +44,16 @@ class Options:
     activations: str = "int8"
     weights: str = "int8"
     per_tensor: bool = False
+    dense_scales: str | None = None
     io: str | None = None
     target: str = "litert"
     npu: str | None = None
     strict: bool = False
+    strip_names: bool = False
     recipe: PathLike | None = None
     min_sqnr: float | None = None
     max_drop: float | None = None
+    max_arena: int | None = None
     eval_data: DataSource | None = None
     input_shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     feedback: Mapping[str, str] = field(default_factory=dict)
@@ -68,11 +72,11 @@ class Options:
         for name, allowed in CHOICES.items():
             given = getattr(self, name)
             for value in given if name == "skip" and not isinstance(given, str) else [given]:
-                if value not in allowed and (value, name) not in ((None, "method"), (None, "io"), (None, "npu")):
+                if value not in allowed and not (value is None and name in ("method", "io", "npu", "dense_scales")):
                     raise InputError(f"{name} cannot be {value!r}. Choose from: {', '.join(allowed)}.")
-        for name in ("samples", "jobs"):
+        for name in ("samples", "jobs", "max_arena"):
             if (count := getattr(self, name)) is not None and not (isinstance(count, Integral) and int(count) >= 1):
-                raise InputError(f"--{name} is {count!r}. Give a whole number, 1 or more.")
+                raise InputError(f"--{name.replace('_', '-')} is {count!r}. Give a whole number, 1 or more.")
         if self.min_sqnr is not None and not math.isfinite(self.min_sqnr):
             raise InputError(f"--min-sqnr is {self.min_sqnr}. Give a number of decibels, such as 30.")
         if self.max_drop is not None and not 0 <= self.max_drop <= 100:
@@ -83,7 +87,11 @@ class Options:
             raise InputError("--percentiles needs --method percentile or --method sample-percentile.")
         if self.io == "int16" and self.activations != "int16":
             raise InputError("--io int16 needs --activations int16.")
-        if self.record_only and self.has_goal:
+        if self.npu and self.target != "ethos-u":
+            raise InputError("--npu needs --target ethos-u.")
+        if self.max_arena and self.target == "litert":
+            raise InputError("--max-arena is about TFLite Micro's memory. Add --target tflm or --target ethos-u.")
+        if self.record_only and (self.has_goal or self.max_arena):
             raise InputError("--record-only quantizes nothing, so it cannot meet a goal. Leave out one of the two.")
         if self.record_only and self.save_statistics:
             raise InputError("--record-only skips the repairs that saved statistics need. Make them in two runs.")

@@ -48,13 +48,14 @@ def calibrate(model: ModelSource, data: DataSource | None, options: Options) -> 
         if step.name is None or step.name in options.steps:
             refined = step.run(refined)
     selection = select(baseline, refined, loaded)
-    if not options.has_goal:
+    if not (options.has_goal or options.max_arena):
         return summarize(loaded, selection.candidate, comparison=selection.comparison)
 
     from calibrate.search import meet_goal
+    from calibrate.search.arena import meet_within_arena
 
     def refit(overrides: Mapping[str, Override]) -> Candidate:
         return select(baseline.with_overrides(overrides), refined.with_overrides(overrides), loaded).candidate
 
-    outcome = meet_goal(selection.candidate, loaded.judged_on, refit)
+    outcome = (meet_within_arena if options.max_arena else meet_goal)(selection.candidate, loaded.judged_on, refit)
     return summarize(loaded, outcome.candidate, outcome=outcome)

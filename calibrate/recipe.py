@@ -25,10 +25,10 @@ Entry = dict[str, Any]
 
 VERSION = 1
 _KEYS = {
-    "operator": ("name", "type", "precision", "method"),
+    "operator": ("name", "type", "precision", "method", "scales"),
     "tensor": ("name", "range", "scale", "zero_point", "method"),
 }
-_WORDS = {"precision": (INT8, INT16, FLOAT), "method": CHOICES["method"]}
+_WORDS = {"precision": (INT8, INT16, FLOAT), "method": CHOICES["method"], "scales": CHOICES["dense_scales"]}
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,7 @@ class Choices:
     pinned: dict[str, tuple[float, int]] = field(default_factory=dict)  # as `Scheme.pinned`
     ranges: dict[str, Range] = field(default_factory=dict)
     methods: dict[str, str] = field(default_factory=dict)
+    per_channel: dict[str, bool] = field(default_factory=dict)  # as `Scheme.per_channel`
     unmatched: list[str] = field(default_factory=list)  # a complaint for each entry that names nothing in the model
 
     def overruled(self, plan: Plan) -> list[str]:
@@ -69,6 +70,8 @@ class Recipe:
                     choices.overrides[op_name(op)] = Override.to(
                         entry["precision"], "set by the recipe", by_recipe=True
                     )
+                if "scales" in entry:
+                    choices.per_channel[op_name(op)] = entry["scales"] == "per-channel"
                 if "method" in entry:
                     choices.methods.update({t.name: entry["method"] for t in op.outputs if t.dtype == FLOAT})
         names = [t.name for t in model.tensors() if t.dtype == FLOAT and not t.is_constant]
@@ -157,8 +160,8 @@ def _check_entry(section: str, entry: Entry, place: str) -> None:
         if wanted := _expectation(key, value):
             raise InputError(f"{place}: {key} cannot be {value!r}. Give {wanted}.")
     keys = set(entry)
-    if section == "operator" and not (keys & {"name", "type"} and keys & {"precision", "method"}):
-        raise InputError(f"{place} is incomplete. Give a name or a type, and a precision or a method.")
+    if section == "operator" and not (keys & {"name", "type"} and keys & {"precision", "method", "scales"}):
+        raise InputError(f"{place} is incomplete. Give a name or a type, and a precision, a method or scales.")
     if section == "tensor" and keys not in ({"name", "range"}, {"name", "scale", "zero_point"}, {"name", "method"}):
         raise InputError(f"{place} needs a name and exactly one of: range; scale with zero_point; method.")
 

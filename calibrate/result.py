@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from calibrate.options import SOURCE_SUFFIXES
 from qtools.errors import InputError
 from qtools.files import PathLike, write_atomically
 
@@ -26,6 +28,7 @@ class Result:
     _operators: list[dict[str, Any]] = field(repr=False)
     _inputs: Sequence[object] = field(repr=False)
     _report: Callable[[], Report] | None = field(repr=False)
+    compiled: bytes | None = field(default=None, repr=False)  # by Vela, for --target ethos-u
 
     def report(self) -> Report:
         """Where accuracy is lost and why, on the samples that the SQNR was measured on."""
@@ -35,6 +38,7 @@ class Result:
 
     def save(self, path: PathLike) -> None:
         """Write the model, atomically and never over one of the run's input files."""
+        refuse_source_name(path)
         write_atomically(path, self.model, self._inputs)
 
     @property
@@ -66,6 +70,14 @@ class Result:
     def operators(self) -> pd.DataFrame:
         """Each operator's precision, with the reason where it is not the one asked for."""
         return _frame(self._operators)
+
+
+def refuse_source_name(path: PathLike) -> None:
+    if Path(path).suffix.lower() in (*SOURCE_SUFFIXES, ".h", ".hpp"):
+        raise InputError(
+            f"{path} is the name of a source file, and a model is binary. Write MODEL.tflite, then make C of it with "
+            "`qtools export MODEL.tflite -o model.cc`."
+        )
 
 
 def _frame(rows: list[dict[str, Any]]) -> pd.DataFrame:

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from calibrate.check import kernels, layers, limits
+from calibrate.check import kernels, layers, limits, portability
 from calibrate.check.faults import CALIBRATE_AGAIN, NOTE, Fault, Faults
 from calibrate.check.recurrent import recurrent_faults
 from calibrate.check.sharing import sharing_faults
@@ -30,6 +30,7 @@ _SCALE_RULES = (
     limits.input_faults,
     limits.domain_faults,
     recurrent_faults,
+    portability.portability_faults,
 )
 _MALFORMED = (AssertionError, LookupError, ValueError, ArithmeticError)  # from operands that are missing or misshapen
 
@@ -65,7 +66,8 @@ def lint(content: bytes, target: str) -> list[Finding]:
     """All that can be told from the file alone, faults before notes."""
     model = read_model(content)
     if model.format != "tflite":
-        raise InputError(f"Only .tflite models run on these targets, and this is a .{model.format} model.")
+        caution = portability.onnx_caution(model) if model.format == "onnx" else ""
+        raise InputError(f"Only .tflite models run on these targets, and this is a .{model.format} model.{caution}")
     if not any(tensor.is_quantized for tensor in model.tensors()):
         raise InputError(f"The model has no quantized tensor, so there is nothing to check. {CALIBRATE_AGAIN}")
     places = {
@@ -112,6 +114,7 @@ def _faults(model: Model, content: bytes, target: Target) -> Iterator[tuple[Op |
     twin = float_twin(model)
     producers = {tensor: op for graph in model.graphs for tensor, op in graph.producers().items()}
     yield from ((None, fault) for fault in file_faults(model, content))
+    yield from portability.mediapipe_faults(model)
     for tensor in model.tensors():
         yield from ((tensor, fault) for fault in tensor_faults(tensor, producers.get(tensor)))
     for op, float_op in zip(model.ops(), twin.ops(), strict=True):

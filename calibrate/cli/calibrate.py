@@ -11,7 +11,8 @@ from calibrate.cli.flags import add_data_flags, executor_for
 from calibrate.cli.summary import format_summary
 from calibrate.options import CHOICES, Options
 from calibrate.pipeline import calibrate
-from qtools.errors import InputError
+from calibrate.result import refuse_source_name
+from qtools.errors import InputError, import_extra
 from qtools.files import check_writable, write_atomically
 from qtools.text import printable
 
@@ -29,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--skip", action="append", choices=CHOICES["skip"], help="switch a step off; may be repeated")
     add("--min-sqnr", type=float, metavar="DB", help="raise operators' precision until every output reaches this")
     add("--max-drop", type=float, metavar="POINTS", help="the same, for the loss of top-1 accuracy on --eval")
+    add("--max-arena", type=int, metavar="BYTES", help="keep TFLite Micro's tensor arena within this")
     add("--eval", dest="eval_data", type=Path, metavar="DATA", help="measure on this data, not on held-out samples")
     add("--recipe", type=Path, metavar="FILE.toml", help="precision, method or range by operator or tensor")
     add("--save-recipe", type=Path, metavar="FILE.toml", help="write the precisions that were chosen")
@@ -36,9 +38,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("the result").add_argument
     add("--target", choices=CHOICES["target"], help="the runtime that will run it (default: litert)")
+    add("--npu", choices=CHOICES["npu"], metavar="NPU", help="for ethos-u: as Vela names it (default: ethos-u55-128)")
+    add("--save-compiled", type=Path, metavar="FILE.tflite", help="for ethos-u: also write Vela's result")
     add("--activations", choices=CHOICES["activations"], help="default: int8; uint8 is for Circle")
     add("--weights", choices=CHOICES["weights"], help="default: int8")
     add("--per-tensor", action="store_true", help="one weight scale for each tensor, for older runtimes")
+    add("--dense-scales", choices=CHOICES["dense_scales"], help="for dense layers alone (default for tflm: per-tensor)")
+    add("--strip-names", action="store_true", help="drop the names of all tensors but the inputs and outputs")
     add("--io", choices=CHOICES["io"], help="type of inputs and outputs (default: float32 for litert, else integer)")
     add("--strict", action="store_true", help="fail if any operator stays float")
     add(
@@ -65,7 +71,15 @@ def run(args: argparse.Namespace) -> int:
     ending = "recorded" if args.record_only else args.activations or "int8"
     output = args.output or args.model.parent / f"{args.model.stem}_{ending}{args.model.suffix}"
     inputs = [args.model, args.data, args.eval_data, args.recipe, args.statistics]
-    written = [path for path in (output, args.report, args.save_recipe, args.save_statistics) if path]
+    written = [
+        path for path in (output, args.report, args.save_recipe, args.save_statistics, args.save_compiled) if path
+    ]
+    for path in filter(None, (output, args.save_compiled)):
+        refuse_source_name(path)
+    if args.save_compiled:
+        if args.target != "ethos-u" or args.record_only:
+            raise InputError("--save-compiled writes Vela's result. Add --target ethos-u, without --record-only.")
+        import_extra("ethosu", "ethos-u", "--save-compiled")
     if len({path.resolve() for path in written}) < len(written):
         raise InputError("Two of the files to write have the same name. Give each its own.")
     if args.report:
@@ -83,6 +97,8 @@ def run(args: argparse.Namespace) -> int:
         result = calibrate(args.model, args.data, executor=executor, progress=sys.stderr.isatty(), **keywords)
     report = result.report() if args.report else None
     result.save(output)
+    if args.save_compiled and result.compiled:
+        write_atomically(args.save_compiled, result.compiled, inputs)
     if report:
         report.save(args.report)
     if args.save_recipe:

@@ -16,6 +16,7 @@ def format_summary(summary: dict[str, Any]) -> str:
         f"Operators: {counts}",
         *_exceptions(summary["exceptions"]),
         *map(printable, summary["notes"]),
+        *_deployment(summary),
         "",
         columns([("", "name", "type", "scale", "zero point", "SQNR"), *_ends(summary)]),
     ]
@@ -44,6 +45,23 @@ def _exceptions(operators: list[dict[str, str]]) -> list[str]:
     for (kind, precision, reason), names in alike.items():
         more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
         lines.append(printable(f"  {kind} is {precision} ({', '.join(names[:_NAMES_SHOWN])}{more}): {reason}"))
+    return lines
+
+
+def _deployment(summary: dict[str, Any]) -> list[str]:
+    lines = [f"Oldest runtime: {summary['oldest_runtime']}."] if summary["oldest_runtime"] else []
+    if npu := summary["npu"]:
+        dram = f" and {npu['dram_bytes']:,} of DRAM" * bool(npu["dram_bytes"])
+        lines.append(
+            f"Vela estimates {npu['cycles']:,} cycles on the NPU ({1e3 * npu['cycles'] / npu['clock_hz']:.3g} ms at "
+            f"{npu['clock_hz'] / 1e6:g} MHz), with {npu['sram_bytes']:,} bytes of SRAM{dram}."
+        )
+    if arena := summary["arena_bytes"]:
+        roomy = summary["vendor_arena_bytes"]
+        vendors = f" ({roomy:,} with room for CMSIS-NN or ESP-NN)" * (roomy > arena)
+        lines.append(
+            f"Arena: {arena:,} bytes{vendors}. Flash: {summary['flash_bytes']:,} bytes for the model, as exported."
+        )
     return lines
 
 

@@ -9,6 +9,7 @@ from calibrate.options import Options
 from calibrate.rules.tflite import FUSING
 from calibrate.runtime.circle.norms import decompose_norms
 from calibrate.runtime.signs import flip
+from calibrate.targets.releases import METADATA_NAME
 from qtools.errors import InputError
 from qtools.formats.tflite import SCHEMA
 from qtools.graph import Activation, Graph, Model, Op
@@ -51,7 +52,8 @@ def export(quantized: Model, options: Options) -> Model:
     for graph in model.graphs:
         replace_ops(graph, {op: _by_way_of_uint8(op) for op in graph.ops if _rounds_to_int8(op)})
     name_uniquely(model)
-    return replace(model, format="circle")
+    metadata = [entry for entry in model.metadata if entry[0] != METADATA_NAME]  # it speaks of TensorFlow Lite
+    return replace(model, format="circle", metadata=metadata)
 
 
 def _fuse_activations(graph: Graph) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from calibrate.check import lint
+from calibrate.check.portability import VENDOR_KERNEL
 from calibrate.data import DataSource, load_samples
 from calibrate.data.scaling import Channels
 from calibrate.export.names import for_flash
@@ -144,6 +145,6 @@ def _faults(model: Model, content: bytes, target: str) -> list[str]:
     """The first finding of each kind that would give wrong results on a board. Writing mends the file's layout."""
     if _is_compiled(model) or not any(tensor.is_quantized for tensor in model.tensors()):
         return []
-    found = [f for f in lint(for_flash(content, keep_names=True), target) if f.is_fault or f.rule == "vendor-kernel"]
+    found = [f for f in lint(for_flash(content, keep_names=True), target) if f.is_fault or f.rule == VENDOR_KERNEL]
     first = {(finding.rule, finding.kind): finding for finding in reversed(found)}
     return [f"At {f.subject}: {f.problem} {f.fix}" for f in reversed(first.values())]

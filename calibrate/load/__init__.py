@@ -97,7 +97,7 @@ def load(source: ModelSource, data: DataSource | None, options: Options) -> Load
         )
     workers = Workers(options.jobs or available_cores(), options.executor, options.progress).for_model(original)
     remarks += map(Caution, [*samples.warnings, *(evaluation.warnings if evaluation else [])])
-    target = target_for(original.format, options.target)
+    target = replace(target_for(original.format, options.target), npu=options.npu, max_arena=options.max_arena)
     context = Context(
         options, target, samples, workers, range(len(samples)), (), feedback, recipe, io, format, source, paths
     )

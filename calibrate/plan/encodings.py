@@ -95,6 +95,9 @@ class _Solver:
     def place_interface(self) -> None:
         for graph in self.interface if self.io != FLOAT else []:
             self.made.update({t: self.view(t, self.io) for t in graph.inputs if t.dtype == FLOAT})
+            for tensor in graph.inputs if self.plan.scheme.io == "uint8" else []:
+                if tensor in self.made and (pixels := self.plan.scheme.pixel_inputs.get(tensor.name)):
+                    self.made[tensor].fix(pixels[0], pixels[1] - 128, "fixed by the metadata's normalization")
             for index, tensor in enumerate(graph.outputs):
                 if tensor.dtype == FLOAT:
                     self.read[graph, index] = self.view(tensor, self.io)

@@ -13,6 +13,8 @@ from qtools.graph import Graph, Model, Op, Quantization, Tensor
 
 Port = tuple[Op | Graph, int]  # a place where a tensor is read: an operator's input or a graph's output
 
+_DENSE = ("FULLY_CONNECTED", "Gemm", "MatMul")
+
 
 @dataclass(frozen=True)
 class OpConfig:
@@ -30,6 +32,7 @@ class Override:
     changes: Mapping[str, Any]  # to the fields of its `OpConfig`
     reason: str
     by_recipe: bool = False
+    is_binding: bool = False  # no search may change it
 
     @staticmethod
     def to(precision: str, reason: str, by_recipe: bool = False) -> "Override":
@@ -46,6 +49,9 @@ class Scheme:
     overrides: Mapping[str, Override] = field(default_factory=dict)  # by `op_name`
     pinned: Mapping[str, tuple[float, int]] = field(default_factory=dict)  # by tensor name: scale and zero point
     feedback: Mapping[str, str] = field(default_factory=dict)  # output tensor -> input tensor
+    per_channel_dense: bool | None = None  # in place of the default's `per_channel`
+    per_channel: Mapping[str, bool] = field(default_factory=dict)  # by `op_name`; in place of both
+    pixel_inputs: Mapping[str, tuple[float, int]] = field(default_factory=dict)  # by name: the encoding, if uint8
 
     @property
     def activations(self) -> str:
@@ -60,7 +66,9 @@ class Scheme:
 
     def config(self, op: Op) -> OpConfig:
         override = self.overrides.get(op_name(op))
-        return replace(self.default, **override.changes) if override else self.default
+        config = replace(self.default, **override.changes) if override else self.default
+        own = self.per_channel.get(op_name(op), self.per_channel_dense if op.kind in _DENSE else None)
+        return config if own is None else replace(config, per_channel=own)
 
 
 @dataclass(frozen=True)

@@ -104,7 +104,7 @@ class Assignments:
             return False
         is_table = rule.looks_up and not _activations(op.operands)
         override = self.candidate.scheme.overrides.get(op_name(op))
-        return not is_table and not (override and override.by_recipe)
+        return not is_table and not (override and (override.by_recipe or override.is_binding))
 
     def _can_promote(self, op: Op, level: str) -> bool:
         return _width(level) > _width(self.base[op]) and (level == FLOAT or not self.table.objection(op, level))

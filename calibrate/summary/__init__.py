@@ -10,6 +10,7 @@ import numpy as np
 
 from calibrate.candidate import Candidate
 from calibrate.context import Caution
+from calibrate.export.names import strip_inner_names
 from calibrate.load import Loaded
 from calibrate.plan import Plan
 from calibrate.recipe import recipe_text
@@ -17,6 +18,7 @@ from calibrate.result import Result
 from calibrate.rules.rule import FLOAT
 from calibrate.runtime import RuntimeFailure
 from calibrate.runtime.reference import POOR_DB, Reference
+from calibrate.summary.deployment import UNKNOWN, deployment, deployment_warnings
 from calibrate.summary.tables import describe, operator_rows, tensor_rows
 from qtools.errors import QtoolsError
 from qtools.formats import read_model, write_model
@@ -50,9 +52,11 @@ def summarize(
 ) -> Result:
     context, plan, reference = loaded.context, candidate.plan, loaded.judged_on
     refuse_float_operators(candidate)
+    content = strip_inner_names(candidate.content) if context.options.strip_names else candidate.content
+    quantized = read_model(content)
     try:
-        sqnr = reference.sqnr(candidate.content, context.runtime_for(candidate.model))
-        verified = context.target.verify(candidate.content, context.workers)
+        sqnr = reference.sqnr(content, context.runtime_for(candidate.model))
+        verified = context.target.verify(content, context.workers)
     except RuntimeFailure as failure:
         raise QtoolsError(
             f"The quantized model does not run, so nothing was written: {failure}. "
@@ -62,12 +66,12 @@ def summarize(
         *verified.warnings,
         *[f"Verified on LiteRT only. {verified.missing_tool}"] * bool(verified.missing_tool),
     ]
-    warnings += [*plan.warnings, *candidate.choices.overruled(plan)]
+    warnings += [*plan.warnings, *candidate.choices.overruled(plan), *deployment_warnings(quantized, verified)]
     if (worst := min(sqnr.values(), default=POOR_DB)) < POOR_DB:
         warnings.append(f"The result is poor: {worst:.1f} dB. {_advice(candidate, reference, worst)}")
     has_data = bool(len(context.samples) or loaded.evaluation)
-    summary = _run_summary(loaded, candidate, candidate.content, [*verified.notes, *map(Caution, warnings)])
-    summary |= describe(plan, read_model(candidate.content), sqnr)
+    summary = _run_summary(loaded, candidate, content, [*verified.notes, *map(Caution, warnings)])
+    summary |= describe(plan, quantized, sqnr) | deployment(context, quantized, content, verified)
     summary["samples"] |= {
         "measured": len(reference.indices) * has_data,
         "held_out": loaded.is_held_out or bool(loaded.evaluation),
@@ -76,7 +80,8 @@ def summarize(
     recipe = recipe_text(candidate.scheme.overrides, context.recipe)
     tensors = tensor_rows(plan, candidate.statistics.ranges())
     report = partial(_report, candidate, reference) if has_data else None
-    return Result(candidate.content, summary, recipe, tensors, operator_rows(plan), context.paths, report)
+    compiled = verified.compiled.content if verified.compiled else None
+    return Result(content, summary, recipe, tensors, operator_rows(plan), context.paths, report, compiled)
 
 
 def summarize_recording(loaded: Loaded, candidate: Candidate) -> Result:
@@ -107,6 +112,7 @@ def _run_summary(loaded: Loaded, candidate: Candidate, content: bytes, more: lis
         "samples": {"calibrated": len(candidate.statistics.samples), "measured": 0, "held_out": False},
         "refinement": None,
         "goal": None,
+        **UNKNOWN,
         "notes": [remark for remark in remarks if not isinstance(remark, Caution)],
         "warnings": [str(remark) for remark in remarks if isinstance(remark, Caution)],
     }

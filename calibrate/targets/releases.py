@@ -4,15 +4,16 @@ from dataclasses import replace
 
 from qtools.graph import Model, Op
 
-Release = tuple[int, int]
-
 METADATA_NAME = "min_runtime_version"
-OLDEST_TRIED: Release = (2, 7)
-PER_CHANNEL_DENSE: Release = (2, 10)  # no operator version guards it, and earlier releases use the first scale alone
-_LITERT_RELEASES = {(2, 17): "1.0.1", (2, 18): "1.2", (2, 19): "1.2", (2, 20): "2.3", (2, 21): "2.3", (2, 22): "2.3"}
+_OLDEST_TRIED = 7  # here and below, N stands for TensorFlow Lite 2.N
+_PER_CHANNEL_DENSE = 10  # no operator version guards it, and earlier releases use the first scale alone
+# A release that was tried stands for those before it that were not. LiteRT counts anew from TensorFlow Lite 2.17.
+_TRIED = {
+    **{minor: f"TensorFlow Lite 2.{minor}" for minor in (7, 9, 10, 11, 13, 14)},
+    **{17: "LiteRT 1.0.1", 19: "LiteRT 1.2", 20: "LiteRT 1.4", 22: "LiteRT 2.3"},
+}
 
-# TensorFlow Lite 2.N, as {N: {operator: version}}: the release that first registers that version, and so refuses no
-# longer. Whatever is older than all of these is in OLDEST_TRIED.
+# The operator versions that each release was the first to load, as the converter has them.
 _FIRST_REGISTERED = {
     8: {"BUCKETIZE": 1, "CAST": 3, "MULTINOMIAL": 1, "RANDOM_STANDARD_NORMAL": 1, "RANDOM_UNIFORM": 1, "TILE": 3,
         "WHERE": 2},
@@ -38,7 +39,16 @@ _FIRST_REGISTERED = {
     22: {"DEQUANTIZE": 8, "UNPACK": 5},
 }  # fmt: skip
 # Kernels that came without a version of their own: the first release, of those tried, that computes them right.
-_FIRST_RIGHT: dict[tuple[str, str], int] = {}
+_FIRST_RIGHT = {
+    ("FULLY_CONNECTED", "int16"): 9,
+    ("TILE", "int8"): 9,
+    **{(kind, "int8"): 13 for kind in ("LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM")},
+    **{(kind, "int4"): 13 for kind in ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")},
+    **{(kind, "int16"): 20 for kind in ("GELU", "SUM")},
+    **{(kind, "int16"): 21 for kind in ("DIV", "EMBEDDING_LOOKUP", "GREATER", "LESS_EQUAL", "PRELU", "TILE")},
+    ("DIV", "int8"): 21,
+}
+_WIDER_LAYERS = 19  # int16 with int4 weights; per-channel dense layers with either
 
 # TFLite Micro has no releases, so its kernels go by the month in which they were added: {(operator, type): month}.
 _MICRO_OLDEST_TRIED = "2024-04"
@@ -62,13 +72,9 @@ def is_per_channel_dense(op: Op) -> bool:
     return bool(weights and weights.quantization and weights.quantization.scale.size > 1)
 
 
-def oldest_release(model: Model) -> Release:
-    """Of TensorFlow Lite, whose numbers `min_runtime_version` still uses."""
-    return max(map(_release, model.ops()), default=OLDEST_TRIED)
-
-
 def version_text(model: Model) -> str:
-    return "{}.{}.0".format(*oldest_release(model))
+    """In TensorFlow Lite's numbering, which `min_runtime_version` still uses."""
+    return f"2.{max(map(_release, model.ops()), default=_OLDEST_TRIED)}.0"
 
 
 def with_runtime_version(model: Model) -> Model:
@@ -77,22 +83,25 @@ def with_runtime_version(model: Model) -> Model:
 
 
 def oldest_litert(model: Model) -> str:
-    release = oldest_release(model)
-    name = f"LiteRT {_LITERT_RELEASES[release]}" if release in _LITERT_RELEASES else f"TensorFlow Lite 2.{release[1]}"
-    causes = [_cause(op) for op in model.ops() if _release(op) == release > OLDEST_TRIED]
-    return f"{name} (for {causes[0]})" if causes else name
+    release = max(map(_release, model.ops()), default=_OLDEST_TRIED)
+    name = _TRIED[min(tried for tried in _TRIED if tried >= release)]
+    causes = [_cause(op) for op in model.ops() if _release(op) == release > _OLDEST_TRIED]
+    return f"{name}, for {causes[0]}" if causes else f"{name}, the oldest that was tried"
 
 
 def oldest_micro(model: Model) -> str:
     month = max(map(_month, model.ops()), default=_MICRO_OLDEST_TRIED)
     causes = [_cause(op) for op in model.ops() if _month(op) == month > _MICRO_OLDEST_TRIED]
-    return f"TFLite Micro from the end of {month}" + (f" (for {causes[0]})" if causes else "")
+    return f"TFLite Micro of {month}, " + (f"for {causes[0]}" if causes else "the oldest that was checked")
 
 
-def _release(op: Op) -> Release:
-    minors = [minor for minor, versions in _FIRST_REGISTERED.items() if op.version >= versions.get(op.kind, 1 << 31)]
-    minors += [_FIRST_RIGHT.get((op.kind, tensor.dtype), 0) for tensor in op.operands if tensor.is_quantized]
-    return max((2, max(minors, default=0)), PER_CHANNEL_DENSE if is_per_channel_dense(op) else OLDEST_TRIED)
+def _release(op: Op) -> int:
+    types = {tensor.dtype for tensor in op.operands if tensor.is_quantized and not tensor.is_variable}
+    releases = [first for first, versions in _FIRST_REGISTERED.items() if op.version >= versions.get(op.kind, 1 << 31)]
+    releases += [_FIRST_RIGHT.get((op.kind, dtype), 0) for dtype in types]
+    if is_per_channel_dense(op):
+        releases.append(_WIDER_LAYERS if types & {"int4", "int16"} else _PER_CHANNEL_DENSE)
+    return max(_WIDER_LAYERS if types >= {"int4", "int16"} else _OLDEST_TRIED, *releases, 0)
 
 
 def _month(op: Op) -> str:

@@ -28,6 +28,7 @@ def check_options(options: Options) -> None:
         f"--activations {options.activations}": options.activations == "int16" and "has no int16 kernels",
         f"--weights {options.weights}": options.weights != "int8" and "has no int4 kernels for 8-bit activations",
         f"--target {options.target}": options.target != "litert" and "is the only target for ONNX",
+        "--strip-names": options.strip_names and "connects operators by their tensors' names",
         "--record-only": options.record_only and "reads no recorded ranges (use --save-statistics)",
     }
     for flag, reason in refusals.items():
