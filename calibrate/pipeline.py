@@ -13,6 +13,7 @@ from calibrate.refine.duplication import duplicate_channels
 from calibrate.refine.equalization import equalize_channels
 from calibrate.refine.outliers import separate_outliers
 from calibrate.refine.pooling import split_global_pools
+from calibrate.refine.rows import equalize_rows
 from calibrate.refine.selection import select
 from calibrate.result import Result
 from calibrate.summary import refuse_float_operators, summarize, summarize_recording
@@ -26,6 +27,7 @@ STEPS = (
     Step("pooling", split_global_pools),
     Step("duplication", duplicate_channels),
     Step("equalization", equalize_channels),
+    Step("equalization", equalize_rows),
     Step("clipping", clip_ranges),
 )
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from calibrate.check.faults import NOTE, Fault, Faults
 from calibrate.check.site import Site, scales
 from calibrate.rules.rule import INT8, INT16
+from calibrate.targets import vendors
 from calibrate.targets.mediapipe import input_problems
 from calibrate.targets.releases import is_per_channel_dense
 from qtools.graph import Model, Tensor
@@ -25,7 +26,11 @@ _PER_CHANNEL_ON_LITERT = {
 
 def portability_faults(site: Site) -> Faults:
     op, precision = site.op, site.precision
-    if precision not in (INT8, INT16) or not (site.rule and site.rule.layer):
+    if precision not in (INT8, INT16):
+        return
+    for row in (row for row in vendors.FAULTS if row.kind == op.kind and not site.target.has_npu and row.applies(op)):
+        yield Fault(VENDOR_KERNEL, row.problem, row.fix, None, NOTE)
+    if not (site.rule and site.rule.layer):
         return
     weights = op.input(site.rule.layer(op).weights)
     if is_per_channel_dense(op):

@@ -60,6 +60,14 @@ class Statistics:
         peaks = {} if own is None else {name: np.tile(own, channels // own.shape[2])}
         return replace(self, lows=self.lows[:, order], highs=self.highs[:, order], peaks=self.peaks | peaks)
 
+    def with_copy(self, source: str, name: str) -> "Statistics":
+        """With one more tensor, which has the extremes of `source`."""
+        order = [*range(len(self.names)), self.names.index(source)]
+        peaks = self.peaks | {name: self.peaks[source]}
+        return replace(
+            self, names=[*self.names, name], lows=self.lows[:, order], highs=self.highs[:, order], peaks=peaks
+        )
+
     def ranges(self) -> dict[str, Range]:
         """Min and max of every tensor that was reached."""
         lows, highs = self.lows.min(0).tolist(), self.highs.max(0).tolist()

@@ -2,6 +2,7 @@
 
 from calibrate.options import Options
 from calibrate.prepare import LOWERINGS, REPAIRS, reshape_interface, to_float
+from calibrate.targets import TARGETS
 from calibrate.targets.releases import with_runtime_version
 from qtools.errors import InputError
 from qtools.graph import Model
@@ -17,4 +18,5 @@ def check_options(options: Options) -> None:
 
 
 def export(quantized: Model, options: Options) -> Model:
+    TARGETS[options.target].adapt(quantized)
     return with_runtime_version(quantized)

@@ -13,6 +13,7 @@ from qtools.graph import Graph, Model, Op, Quantization, Tensor
 
 Port = tuple[Op | Graph, int]  # a place where a tensor is read: an operator's input or a graph's output
 
+GOES_BY = "goes_by"  # in `Op.extra`: the `op_name` of the operator that this one was split from
 _DENSE = ("FULLY_CONNECTED", "Gemm", "MatMul")
 
 
@@ -141,4 +142,6 @@ def tensor_at(port: Port) -> Tensor:
 
 def op_name(op: Op) -> str:
     """Operators have no names of their own, so each goes by its first output's (without one, its last input's)."""
+    if GOES_BY in op.extra:
+        return str(op.extra[GOES_BY])
     return (op.outputs or op.operands[-1:] or [Tensor(op.kind)])[0].name + ("" if op.outputs else f"/{op.kind}")

@@ -1,6 +1,6 @@
 """Cross-layer equalization: scale each channel to fill its tensor's range, and undo that in the weights after."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -20,18 +20,33 @@ from qtools.graph.edit import name_uniquely
 
 
 def equalize_channels(candidate: Candidate) -> Candidate:
-    context, model = candidate.context, candidate.model.copy()
-    # Only the channels' peaks follow from the factors. Any other method needs the model measured again.
-    measure_again = bool(candidate.ranges.methods) or "clipping" not in context.options.steps
-    if measure_again and not context.fitted:
+    if not can_rescale(candidate):
         return candidate
-    if not (factors := equalize(model, context.table, candidate.statistics, candidate.frozen)):
-        return candidate
-    statistics = candidate.statistics.scaled(factors)
-    if measure_again:
-        again = collect(context, model, channels=False)
-        statistics = replace(statistics, samples=again.samples, lows=again.lows, highs=again.highs, histograms={})
-    return candidate.with_model(model, statistics)
+    model = candidate.model.copy()
+    factors = equalize(model, candidate.context.table, candidate.statistics, candidate.frozen)
+    return with_rescaled(candidate, model, candidate.statistics, factors) if factors else candidate
+
+
+def can_rescale(candidate: Candidate) -> bool:
+    return bool(candidate.context.fitted) or not _needs_measuring(candidate)
+
+
+def with_rescaled(
+    candidate: Candidate, model: Model, statistics: Statistics, factors: Mapping[str, Array], notes: Iterable[str] = ()
+) -> Candidate:
+    """For a model in which the channels of the named tensors were multiplied by those factors."""
+    statistics = statistics.scaled(factors)
+    if _needs_measuring(candidate):
+        again = collect(candidate.context, model, channels=False)
+        statistics = replace(
+            statistics, names=again.names, samples=again.samples, lows=again.lows, highs=again.highs, histograms={}
+        )
+    return candidate.with_model(model, statistics, notes)
+
+
+def _needs_measuring(candidate: Candidate) -> bool:
+    """Only the channels' peaks follow from the factors. Any other range method needs the model measured again."""
+    return bool(candidate.ranges.methods) or "clipping" not in candidate.context.options.steps
 
 
 def equalize(model: Model, table: Table, statistics: Statistics, frozen: Collection[str]) -> dict[str, Array]:

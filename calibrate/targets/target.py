@@ -39,6 +39,9 @@ class Target:
         """With the target's own tool, where running the model is not all. Raises a `QtoolsError` if that refuses it."""
         return Verification()
 
+    def adapt(self, quantized: Model) -> None:
+        """Last changes in place, which leave the numbers as they are."""
+
     def oldest_runtime(self, model: Model) -> str | None:
         """The oldest one that gives right results for the model, in words."""
         return None

@@ -10,6 +10,7 @@ from calibrate.runtime.arena import arena_of
 from calibrate.runtime.workers import Workers
 from calibrate.targets.releases import oldest_micro
 from calibrate.targets.target import Target, Verification, how_to_install
+from calibrate.targets.vendors import avoid_vendor_faults
 from qtools.formats import read_model
 from qtools.graph import Model, Op
 
@@ -102,6 +103,9 @@ class Micro(Target):
         if not self.runtime:
             return Verification((), warnings, how_to_install("TFLite Micro", "tflm"), arena)
         return Verification(("Verified on TFLite Micro's portable kernels.",), warnings, arena=arena)
+
+    def adapt(self, quantized: Model) -> None:
+        avoid_vendor_faults(quantized)
 
     def oldest_runtime(self, model: Model) -> str | None:
         return oldest_micro(model)
