@@ -40,8 +40,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--target", choices=CHOICES["target"], help="the runtime that will run it (default: litert)")
     add("--npu", choices=CHOICES["npu"], metavar="NPU", help="for ethos-u: as Vela names it (default: ethos-u55-128)")
     add("--save-compiled", type=Path, metavar="FILE.tflite", help="for ethos-u: also write Vela's result")
-    add("--activations", choices=CHOICES["activations"], help="default: int8; uint8 is for Circle")
+    add(
+        "--activations",
+        choices=CHOICES["activations"],
+        help="default: int8; dynamic suits transformers on a CPU; float32 quantizes the weights alone; "
+        "uint8 is for Circle and ONNX",
+    )
     add("--weights", choices=CHOICES["weights"], help="default: int8")
+    add("--block", type=int, metavar="N", help="for int4: a scale for every N weights of a row, such as 32")
     add("--per-tensor", action="store_true", help="one weight scale for each tensor, for older runtimes")
     add("--dense-scales", choices=CHOICES["dense_scales"], help="for dense layers alone (default for tflm: per-tensor)")
     add("--strip-names", action="store_true", help="drop the names of all tensors but the inputs and outputs")
@@ -70,7 +76,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     ending = "recorded" if args.record_only else args.activations or "int8"
     output = args.output or args.model.parent / f"{args.model.stem}_{ending}{args.model.suffix}"
-    inputs = [args.model, args.data, args.eval_data, args.recipe, args.statistics]
+    inputs = [args.model, args.data, args.eval_data, args.recipe, args.statistics, args.tokenizer]
     written = [
         path for path in (output, args.report, args.save_recipe, args.save_statistics, args.save_compiled) if path
     ]

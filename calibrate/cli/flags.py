@@ -12,6 +12,9 @@ def add_data_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("data and workers")
     group.add_argument("--samples", type=int, metavar="N", help="use at most N samples")
     add_scaling_flags(group)
+    group.add_argument(
+        "--tokenizer", metavar="FILE.json", help="for a language model: DATA is text, to split with this"
+    )
     group.add_argument("--jobs", type=int, metavar="N", help="local workers (default: one for each available core)")
     group.add_argument("--scheduler", metavar="ADDRESS", help="run the samples on this Dask cluster")
 
