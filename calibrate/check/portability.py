@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from calibrate.check.faults import NOTE, Fault, Faults
 from calibrate.check.site import Site, scales
 from calibrate.rules.rule import INT8, INT16
-from calibrate.targets import vendors
 from calibrate.targets.mediapipe import input_problems
 from calibrate.targets.releases import is_per_channel_dense
+from calibrate.targets.vendors import vendor_faults
 from qtools.graph import Model, Tensor
 
 VENDOR_KERNEL = "vendor-kernel"
@@ -28,7 +28,7 @@ def portability_faults(site: Site) -> Faults:
     op, precision = site.op, site.precision
     if precision not in (INT8, INT16):
         return
-    for row in (row for row in vendors.FAULTS if row.kind == op.kind and not site.target.has_npu and row.applies(op)):
+    for row in () if site.target.has_npu else vendor_faults(op):
         yield Fault(VENDOR_KERNEL, row.problem, row.fix, None, NOTE)
     if not (site.rule and site.rule.layer):
         return

@@ -67,7 +67,11 @@ def summarize(
         *verified.warnings,
         *[f"Verified on LiteRT only. {verified.missing_tool}"] * bool(verified.missing_tool),
     ]
-    warnings += [*plan.warnings, *candidate.choices.overruled(plan), *deployment_warnings(quantized, verified)]
+    warnings += [
+        *plan.warnings,
+        *candidate.choices.overruled(plan),
+        *deployment_warnings(context, read_model(candidate.content), verified),
+    ]
     sqnr, language = measured.sqnr, measured.language
     if language and language["kl"] > _POOR_KL:
         warnings.append(f"The result is poor: its predictions diverge by {language['kl']:.2f} nats a token.")

@@ -4,11 +4,14 @@ from typing import Any
 
 from calibrate.context import Context
 from calibrate.export.names import for_flash
+from calibrate.plan.records import op_name
 from calibrate.targets.mediapipe import input_problems
 from calibrate.targets.releases import version_text
 from calibrate.targets.target import Verification
 from calibrate.targets.tflm import ESTIMATED_ARENA
+from calibrate.targets.vendors import vendor_faults
 from qtools.graph import Model
+from qtools.text import shorten
 
 UNKNOWN = dict.fromkeys(
     ("min_runtime_version", "oldest_runtime", "arena_bytes", "vendor_arena_bytes", "flash_bytes", "npu")
@@ -27,7 +30,10 @@ def deployment(context: Context, model: Model, content: bytes, verified: Verific
     return figures | {"flash_bytes": len(for_flash(content))} if verified.arena else figures
 
 
-def deployment_warnings(model: Model, verified: Verification) -> list[str]:
+def deployment_warnings(context: Context, model: Model, verified: Verification) -> list[str]:
     warnings = [f"{problem} {fix}" for _, problem, fix in input_problems(model)]
+    if context.target.is_micro and not context.target.has_npu:
+        first = {fault: op for op in reversed(list(model.ops())) for fault in vendor_faults(op)}
+        warnings += [f"At {op.kind} {shorten(op_name(op), 40)!r}: {f.problem} {f.fix}" for f, op in first.items()]
     warnings += [ESTIMATED_ARENA] * bool(verified.arena and not verified.arena.is_measured)
     return warnings

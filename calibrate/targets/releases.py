@@ -48,6 +48,7 @@ _FIRST_RIGHT = {
     **{(kind, "int16"): 21 for kind in ("DIV", "EMBEDDING_LOOKUP", "GREATER", "LESS_EQUAL", "PRELU", "TILE")},
     ("DIV", "int8"): 21,
 }
+_DYNAMIC_TRANSPOSE_CONV, _NEWEST = 17, 21
 _WIDER_LAYERS = 19  # int16 with int4 weights; per-channel dense layers with either
 
 # TFLite Micro has no releases, so its kernels go by the month in which they were added: {(operator, type): month}.
@@ -99,6 +100,10 @@ def _release(op: Op) -> int:
     types = {tensor.dtype for tensor in op.operands if tensor.is_quantized and not tensor.is_variable}
     releases = [first for first, versions in _FIRST_REGISTERED.items() if op.version >= versions.get(op.kind, 1 << 31)]
     releases += [_FIRST_RIGHT.get((op.kind, dtype), 0) for dtype in types]
+    if types & {"int4", "int2"} and _type(op) == "float32":  # no older release was tried on these
+        releases.append(_NEWEST)
+    if op.kind == "TRANSPOSE_CONV" and types and _type(op) == "float32":
+        releases.append(_DYNAMIC_TRANSPOSE_CONV)
     if is_per_channel_dense(op):
         releases.append(_WIDER_LAYERS if types & {"int4", "int16"} else _PER_CHANNEL_DENSE)
     return max(_WIDER_LAYERS if types >= {"int4", "int16"} else _OLDEST_TRIED, *releases, 0)
