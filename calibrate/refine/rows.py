@@ -61,7 +61,7 @@ def _row_shares(plan: Plan, op: Op, reach: Array) -> Array | None:
         return None
     shares = np.maximum(rows / rows.max(), reach / reach.max() / _RANGE_GROWTH[precision])
     shares = np.ceil(shares * _STEPS[precision]).clip(1, _STEPS[precision]) / _STEPS[precision]
-    gain = -10 * np.log10(np.mean(shares[rows > 0] ** 2))
+    gain = -20 * np.log10(shares[rows > 0]).mean()
     needed = _LEAST_GAIN_IN_INT8_DB if precision == plan.weight_type(op) == INT8 else _LEAST_GAIN_DB
     return shares.astype(np.float32) if gain >= needed else None
 

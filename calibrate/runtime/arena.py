@@ -1,5 +1,6 @@
 """The RAM that TFLite Micro needs for a model: measured on the runtime where that is installed, else estimated."""
 
+import faulthandler
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -148,6 +149,11 @@ def _allocate(content: bytes, size: int | None) -> int:
 
 
 def _arena_used(content: bytes, size: int | None) -> Iterator[int]:
+    if size:  # a crash is then an answer, and should leave no trace
+        import resource
+
+        faulthandler.disable()
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     yield MicroSession(read_model(content), content, size).arena_used()
 
 

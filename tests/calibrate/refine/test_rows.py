@@ -66,4 +66,4 @@ def test_to_recipes_and_reports_the_layer_keeps_its_name(tmp_path):
     result = calibrate(model, data, dense_scales="per-tensor", recipe=tmp_path / "recipe.toml", method="mse", jobs=1)
     wide = result.operators.query("precision == 'int16'")
     assert list(wide.type) == ["FULLY_CONNECTED", "MUL"] and set(wide.name) == {"hidden"}
-    assert "hidden" in set(result.report().layers.tensor)
+    assert "hidden" in set(result.report().layers.name)

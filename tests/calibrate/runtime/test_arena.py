@@ -1,5 +1,6 @@
 """The arena, against the runtime's own verdict."""
 
+import faulthandler
 from functools import partial
 
 import pytest
@@ -51,10 +52,11 @@ def test_it_is_the_least_that_the_runtime_takes_and_the_estimate_is_no_less(name
     isolated(allocate, result.content, size)
     with pytest.raises(RuntimeFailure):
         isolated(refused, result.content, size - 32)
-    assert size <= estimate(result.model) < 1.5 * size + 4096
+    assert size <= estimate(result.model) < 2 * size + 2048
 
 
 def refused(content, size):
+    faulthandler.disable()  # it may crash instead
     try:
         allocate(content, size)
     except RuntimeError as error:

@@ -15,7 +15,7 @@ pytestmark = needs_tflm
 def funnel():
     """`wide` has 16 KiB in int8, and all else is small."""
     b = Builder()
-    x = b.conv(b.conv(b.input("x", (1, 16, 16, 1)), 64, activation=RELU, name="wide"), 4, stride=4, name="narrow")
+    x = b.conv(b.conv(b.input("x", (1, 16, 16, 1)), 64, activation=RELU, name="wide"), 4, stride=2, name="narrow")
     return b.bytes(b.dense(b.dense(flatten(b, x), 8, activation=RELU), 4, name="y")), b.samples(16)
 
 
