@@ -13,6 +13,7 @@ from calibrate.refine.duplication import duplicate_channels
 from calibrate.refine.equalization import equalize_channels
 from calibrate.refine.outliers import separate_outliers
 from calibrate.refine.pooling import split_global_pools
+from calibrate.refine.rows import equalize_rows
 from calibrate.refine.selection import select
 from calibrate.result import Result
 from calibrate.summary import refuse_float_operators, summarize, summarize_recording
@@ -28,6 +29,7 @@ REWRITES = (  # they add operators or weights
 STEPS = (
     Step("duplication", duplicate_channels),
     Step("equalization", equalize_channels),
+    Step("equalization", equalize_rows),
     Step("clipping", clip_ranges),
 )
 
@@ -49,16 +51,17 @@ def calibrate(model: ModelSource, data: DataSource | None, options: Options) -> 
     rewritten = refine(baseline, REWRITES)
     candidates = (baseline, rewritten, refine(rewritten, STEPS))
     selection = select(*candidates, loaded)
-    if not options.has_goal:
+    if not (options.has_goal or options.max_arena):
         return summarize(loaded, selection.candidate, comparison=selection.comparison)
 
     from calibrate.search import meet_goal
+    from calibrate.search.arena import meet_within_arena
 
     def refit(overrides: Mapping[str, Override]) -> Candidate:
         baseline, rewritten, refined = (candidate.with_overrides(overrides) for candidate in candidates)
         return select(baseline, rewritten, refined, loaded).candidate
 
-    outcome = meet_goal(selection.candidate, loaded.judged_on, refit)
+    outcome = (meet_within_arena if options.max_arena else meet_goal)(selection.candidate, loaded.judged_on, refit)
     return summarize(loaded, outcome.candidate, outcome=outcome)
 
 

@@ -48,7 +48,7 @@ def test_tflite_micro_is_within_a_decibel_of_litert(make, activations):
     want = isolated(run, original, data, "xnnpack")[0]
     micro, litert = (sqnr(want, isolated(run, result.model, data, kernels)[0]) for kernels in ("tflm", "xnnpack"))
     assert micro > max(litert - 1, 28)
-    assert "Verified on TFLite Micro." in result.summary["notes"] and not result.warnings
+    assert "Verified on TFLite Micro's portable kernels." in result.summary["notes"] and not result.warnings
     assert result.summary["inputs"][0]["type"] == activations
 
 
@@ -88,7 +88,7 @@ def test_vela_compiles_every_row_and_what_it_leaves_stays_integer(activations):
         op.version = 2 if op.kind == "BROADCAST_TO" else 1
     quantized = quantize(model_of(b, *results), b.samples(2), "ethos-u", activations=activations, io=activations)
     assert "float32" not in quantized.precisions()
-    left = {op.kind for op in vela.operators_left_on_cpu(quantized.content, vela.U55)}
+    left = {op.kind for op in vela.compile_for(quantized.content, vela.U55).left_on_cpu}
     assert LEFT_ON_CPU - {"WHILE", "IF"} <= left
     assert left - {"CALL_ONCE", "VAR_HANDLE", "QUANTIZE"} <= target_for("tflite", "tflm").table.rules.keys()
 
