@@ -1,6 +1,7 @@
 """The `qtools` process. These settings suit a command, and are not for a library to make."""
 
 import gc
+import io
 import os
 import sys
 
@@ -10,6 +11,8 @@ from calibrate.cli.main import main
 def run() -> None:
     # Work is spread over processes. BLAS threads would only spin while NumPy loads.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # on Windows, a redirected output cannot encode every tensor's name
+        sys.stdout.reconfigure(errors="backslashreplace")
     gc.set_threshold(50_000)  # imports and model records make many objects and little garbage
     status = main()
     gc.freeze()  # spares the last collection at exit

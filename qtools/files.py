@@ -1,9 +1,8 @@
 """Writing files so that nothing is ever lost: whole or not at all, and never over an input."""
 
 import os
-import tempfile
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -25,7 +24,8 @@ def check_writable(path: PathLike, inputs: Iterable[object] = ()) -> None:
         for source in inputs:
             if isinstance(source, str | os.PathLike) and target.exists() and _same_file(target, Path(source)):
                 raise InputError(f"{target} is also an input, and qtools never writes over one. Give another name.")
-        with tempfile.TemporaryFile(dir=Path(os.path.realpath(target)).parent) as trial:
+        # Not `tempfile`, which on Windows tries name after name in a folder that it may not write to.
+        with _draft_name(target) as draft, _open_nameless(draft.parent) or draft.open("xb") as trial:
             trial.write(b"a full disk refuses this")
     except OSError as error:
         raise _cannot_write(target, error) from None
@@ -34,20 +34,27 @@ def check_writable(path: PathLike, inputs: Iterable[object] = ()) -> None:
 def write_atomically(path: PathLike, content: bytes | str, inputs: Iterable[object] = ()) -> None:
     """Replace `path`, or the file that it links to, in one step; text is written as UTF-8."""
     check_writable(path, inputs)
-    target = Path(os.path.realpath(path))
-    draft = target.with_name(f".qtools-{os.urandom(6).hex()}.part")
     try:
-        nameless = _open_nameless(target.parent)
-        with nameless or draft.open("xb") as file:
-            file.write(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
-            file.flush()
-            os.fsync(file.fileno())
-            if nameless:
-                # With a folder's descriptor, unused for an absolute path, Python calls linkat, which follows the link.
-                os.link(f"{_DESCRIPTORS}/{file.fileno()}", draft, src_dir_fd=file.fileno())
-        draft.replace(target)
+        with _draft_name(path) as draft:
+            nameless = _open_nameless(draft.parent)
+            with nameless or draft.open("xb") as file:
+                file.write(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
+                file.flush()
+                os.fsync(file.fileno())
+                if nameless:
+                    # With a folder's descriptor, unused for an absolute path, Python calls linkat, which follows links.
+                    os.link(f"{_DESCRIPTORS}/{file.fileno()}", draft, src_dir_fd=file.fileno())
+            draft.replace(os.path.realpath(path))
     except OSError as error:
         raise _cannot_write(Path(path), error) from None
+
+
+@contextmanager
+def _draft_name(path: PathLike) -> Iterator[Path]:
+    """A new name beside the real file. Nothing of that name is left afterwards."""
+    draft = Path(os.path.realpath(path)).parent / f".qtools-{os.urandom(6).hex()}.part"
+    try:
+        yield draft
     finally:
         with suppress(OSError):
             draft.unlink()

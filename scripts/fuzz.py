@@ -137,6 +137,7 @@ def main() -> int:
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     isolation.SECONDS_FOR_ONE_RUN = SECONDS_FOR_ONE_RUN
+    isolation.is_single_threaded = lambda: True  # a trial is a closure, which only a fork can be given
     pool, tally = seeds(args.cases), Counter[tuple[str, str]]()
     with tempfile.TemporaryDirectory() as folder:
         _warm_up(pool, Path(folder))

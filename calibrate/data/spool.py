@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 import math
+import mmap
 import os
 import shutil
 import tempfile
+import threading
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import IO, Any, Protocol
 
 import numpy as np
 
@@ -38,14 +40,15 @@ Source = Stored | Packed
 
 
 class Spool:
-    """Every array has its place from the start, so two threads or forks that fill the same one do no harm."""
+    """Every array has its place from the start, so two threads that fill the same one do no harm."""
 
     def __init__(self, token: bytes | None = None) -> None:
         self.token = token or os.urandom(16)
         self.size = 0
         self.filled: set[int] = set()
         self.is_only_copy = False
-        self.descriptor = -1
+        self.file: IO[bytes] | None = None
+        self.lock = threading.Lock()  # of the file's position, which on Windows a new map moves too
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Another machine unpacks files again by itself; what a generator gave has to travel.
@@ -69,31 +72,36 @@ class Spool:
 
     def open(self) -> None:
         try:
-            with tempfile.TemporaryFile() as file:
-                self.descriptor = os.dup(file.fileno())
+            self.file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         except OSError as error:
             raise _no_room(error.strerror) from None
-        weakref.finalize(self, os.close, self.descriptor)
+        weakref.finalize(self, self.file.close)
         _open_spools[self.token] = self
 
     def write(self, offset: int, values: Array) -> None:
+        assert self.file
         rest = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
         try:
-            while rest.size:
-                written = os.pwrite(self.descriptor, rest.data, offset)
-                rest, offset = rest[written:], offset + written
+            with self.lock:
+                self.file.seek(offset)
+                while rest.size:
+                    rest = rest[self.file.write(rest.data) :]
         except OSError as error:
             raise _no_room(error.strerror) from None
 
     def read(self, offset: int, shape: Shape, dtype: np.dtype[Any]) -> Array:
-        values = np.empty(shape, dtype)
-        rest = values.reshape(-1).view(np.uint8)
-        while rest.size and (count := os.preadv(self.descriptor, [rest.data], offset)):
-            rest, offset = rest[count:], offset + count
-        return values
+        """Through a map, since forks share the file's position."""
+        assert self.file
+        size, lead = math.prod(shape) * dtype.itemsize, offset % mmap.ALLOCATIONGRANULARITY
+        if not size:
+            return np.empty(shape, dtype)
+        with self.lock:
+            window = mmap.mmap(self.file.fileno(), lead + size, access=mmap.ACCESS_READ, offset=offset - lead)
+        with window:
+            return np.frombuffer(window, dtype, offset=lead).reshape(shape).copy()
 
     def _reserve(self, size: int) -> int:
-        if self.descriptor < 0:
+        if self.file is None:
             self.open()
         if self.size + size > MAX_SPOOL_BYTES:
             raise InputError(

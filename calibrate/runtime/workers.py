@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from calibrate.runtime.isolation import Child
+from calibrate.runtime.isolation import Child, expect_children
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -77,7 +77,7 @@ class Workers:
         from rich.console import Console
         from rich.progress import Progress
 
-        # No refresh thread: a child forked while it held a lock would hang.
+        # No refresh thread: only a single-threaded process forks its workers.
         with Progress(
             console=Console(file=sys.stderr),
             transient=True,
@@ -89,6 +89,7 @@ class Workers:
             yield lambda done: progress.update(task, advance=done, refresh=True)
 
     def _locally(self, start: Callable[[], Callable[[Shard], R]], shards: list[Shard], jobs: int) -> Iterator[R]:
+        expect_children(jobs)
         with ExitStack() as stack:
             children = [stack.enter_context(Child(partial(_work, start, shards[n::jobs]))) for n in range(jobs)]
             for number in range(len(shards)):

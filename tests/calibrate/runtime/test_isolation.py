@@ -15,10 +15,10 @@ from calibrate.runtime.litert import LiteRtSession
 from qtools import InputError, QtoolsError
 from qtools.formats import write_model
 from tests.calibrate.rules.cases import case_model
-from tests.e2e.faults.support import endless, linux_only, network
+from tests.e2e.faults.support import endless, network
 from tests.support import ROOT
 
-pytestmark = linux_only
+forked = pytest.mark.skipif(not isolation.CAN_FORK, reason="the patched runtime reaches a worker by fork")
 
 
 def crash(monkeypatch, number, quantized):
@@ -34,6 +34,7 @@ def crash(monkeypatch, number, quantized):
     monkeypatch.setattr(LiteRtSession, "run", dying)
 
 
+@forked
 @pytest.mark.parametrize("effort", ["fast", "default"])
 @pytest.mark.parametrize("number", [signal.SIGSEGV, signal.SIGABRT])
 @pytest.mark.parametrize("which", ["float", "quantized"])
@@ -49,6 +50,7 @@ def test_an_endless_loop_is_stopped(tmp_path, monkeypatch):
         calibrate(*endless(tmp_path), jobs=1)
 
 
+@forked
 def test_a_caller_that_ignores_its_children(tmp_path, monkeypatch):
     files = network(tmp_path)
     expected = calibrate(*files, effort="fast").model
@@ -62,7 +64,7 @@ def test_a_caller_that_ignores_its_children(tmp_path, monkeypatch):
         signal.signal(signal.SIGCHLD, earlier)
 
 
-def test_a_caller_with_threads(tmp_path):
+def test_a_caller_with_threads(tmp_path, real_threads):
     files = network(tmp_path, save=np.savez_compressed)
     with ThreadPoolExecutor(3) as pool:
         results = list(pool.map(lambda _: calibrate(*files).model, range(3)))
@@ -92,11 +94,12 @@ def _job(kind, tmp_path):
     return write_model(model), data, {}
 
 
+@forked
 @pytest.mark.parametrize("kind", ["everything", "LSTM", "WHILE", "READ_VARIABLE", "onnx", "circle"])
 def test_every_task_can_be_sent_to_another_process(tmp_path, monkeypatch, kind):
     model, data, options = _job(kind, tmp_path)
-    expected, fork = calibrate(model, data, jobs=1, **options).model, isolation.Child._fork
-    monkeypatch.setattr(isolation.Child, "_fork", lambda child, job: fork(child, pickle.loads(pickle.dumps(job))))
+    expected, fork = calibrate(model, data, jobs=1, **options).model, isolation.Fork
+    monkeypatch.setattr(isolation, "Fork", lambda job, seconds: fork(pickle.loads(pickle.dumps(job)), seconds))
     result = calibrate(model, data, jobs=1, **options)
     assert result.model == expected
     assert result.report().findings is not None

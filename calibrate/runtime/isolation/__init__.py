@@ -1,0 +1,82 @@
+"""Run a generator in a child process, so that a runtime's abort, segfault or endless loop becomes an error."""
+
+import os
+import pickle
+import signal
+import sys
+from typing import Any
+
+from calibrate.runtime import RuntimeCrash
+from calibrate.runtime.isolation.deadline import ran_out_of_time, time_limit
+from calibrate.runtime.isolation.fork import Fork
+from calibrate.runtime.isolation.serving import Job, Message
+from calibrate.runtime.isolation.spawn import Interpreter, start_spare, take_interpreter
+from qtools.errors import QtoolsError
+from qtools.formats import release_mapped_pages
+
+__all__ = ["CAN_FORK", "SECONDS_FOR_ONE_RUN", "Child", "Job", "expect_children", "time_limit"]
+
+# A fork starts in milliseconds and shares the model's memory. Other systems lack it, or their libraries break under it.
+CAN_FORK = sys.platform == "linux" and hasattr(os, "fork")
+SECONDS_FOR_ONE_RUN = 300.0
+
+
+def is_single_threaded() -> bool:
+    """A lock that another thread holds, Python's or a library's, would stay locked in a fork for ever."""
+    try:
+        return len(os.listdir("/proc/self/task")) == 1  # noqa: PTH208
+    except OSError:
+        return False
+
+
+def expect_children(count: int) -> None:
+    """Let children that will not be forks start side by side."""
+    if not (CAN_FORK and is_single_threaded()):
+        start_spare(count)
+
+
+class Child:
+    """A context manager whose `receive` returns each item that a picklable job yields. The job never outlives it."""
+
+    def __init__(self, job: Job) -> None:
+        release_mapped_pages()
+        self.process: Fork | Interpreter
+        try:
+            if CAN_FORK and is_single_threaded():
+                self.process = Fork(job, SECONDS_FOR_ONE_RUN)
+            else:
+                self.process = take_interpreter(job, SECONDS_FOR_ONE_RUN)
+        except OSError as error:
+            raise QtoolsError(f"Cannot start a worker: {error.strerror}. Try again with --jobs 1.") from None
+
+    def receive(self) -> Any:
+        try:
+            message, item = pickle.load(self.process.results)
+        except (EOFError, pickle.UnpicklingError):
+            raise RuntimeCrash(self._cause_of_death()) from None
+        if message is Message.END:
+            raise RuntimeCrash("a worker ended before its work was done")
+        if message is Message.ERROR:
+            raise item
+        return item
+
+    def __enter__(self) -> "Child":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        if isinstance(self.process, Interpreter) and kind in (None, GeneratorExit) and not sys.is_finalizing():
+            self.process.give_back()
+        else:
+            self.process.close()
+
+    def _cause_of_death(self) -> str:
+        status = self.process.wait()
+        self.process.log.seek(0)
+        log = self.process.log.read().decode(errors="replace").splitlines()
+        if ran_out_of_time(status, log):
+            return f"one sample ran for over {SECONDS_FOR_ONE_RUN:g} seconds, so a loop in the model may never end"
+        code = f"{status:#x}" if status > 255 else status or "unknown"  # Windows' are known by their hexadecimal
+        how = signal.strsignal(-status) if status < 0 else f"exit status {code}"
+        said = [line for line in log if not line.startswith("INFO")]
+        hint = "; the machine may be out of memory" if status == -9 else ""
+        return f"the runtime crashed ({how}{hint})" + (f" after saying: {said[-1][:300]}" if said else "")
