@@ -24,6 +24,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
 
 
+def listed(names: Sequence[str], most: int = 6) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(f"'{printable(shorten(name))}'" for name in names[:most]) + more
+
+
 def columns(rows: Iterable[Sequence[object]], indent: str = "") -> str:
     """Rows as left-aligned terminal columns."""
     cells = [[printable(str(cell)) for cell in row] for row in rows]

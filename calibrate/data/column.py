@@ -39,6 +39,7 @@ class Column:
     limit: int | None
     parts: list[Part] = field(default_factory=list)
     offered: int = 0  # pieces seen, also past the limit
+    was_flattened: bool = False
     scaling: tuple[Array, Array] | None = None  # mean and standard deviation
 
     @property
@@ -54,6 +55,7 @@ class Column:
 
     def add(self, array: Source, name: str, spool: Spool, *, stacked: bool, file_name: str | None = None) -> None:
         count, shape = self.input.divide(array, name, stacked=stacked)
+        self.was_flattened |= bool(count) and self.input.fit(array.shape) is None
         first = self.kept
         self.offered += count
         if len(self) > MAX_SAMPLES:

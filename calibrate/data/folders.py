@@ -1,111 +1,94 @@
-"""Folders of .npy, .npz, raw or image files, flat or nested, and with one sub-folder an input."""
+"""Folders of data files, flat or nested, and with one sub-folder an input."""
 
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
-from calibrate.data.binding import expected_keys, named_keys
-from calibrate.data.column import Column
+from calibrate.data.binding import named_keys
+from calibrate.data.files import add_files, gather_files, kind_of, lie_in_several_folders
 from calibrate.data.gather import Gathered
-from calibrate.data.images import IMAGE_SUFFIXES, open_image
-from calibrate.data.inputs import Input
-from calibrate.data.labels import LABEL_KEYS
-from calibrate.data.npy import open_npy, open_npz
+from calibrate.data.names import choose_split, is_label_name
+from calibrate.data.npy import open_npy
 from calibrate.data.onnx_sets import gather_test_sets
-from calibrate.data.raw import raw_array
-from calibrate.data.spool import Source
+from calibrate.data.pickles import is_pickle, refusal
 from calibrate.data.stored import reading
 from qtools.errors import InputError
-from qtools.text import printable
+from qtools.text import counted, printable
 
-_KINDS = {".npy": ".npy", ".npz": ".npz", ".bin": "raw", ".raw": "raw", **dict.fromkeys(IMAGE_SUFFIXES, "image")}
-_ONNX_INPUT = re.compile(r"(.*/)?input_\d+\.pb")
-
-
-def kind_of(file: str) -> str | None:
-    return ".pb" if _ONNX_INPUT.fullmatch(file) else _KINDS.get(file[file.rfind(".") :].lower())
+_CLUTTER = {"__macosx", "@eadir", "thumbs.db", "desktop.ini"}
+# Beside arrays or images, a recording or a table is rarely a sample.
+_RANKS = {"audio": 1, "table": 2, "text": 3}
 
 
 def gather_folder(root: Path, gathered: Gathered) -> None:
-    files = sorted(_data_files(root, "", set()), key=_natural)
-    if tensors := [file for file in files if kind_of(file) == ".pb"]:
+    everything = sorted(_files(root, "", set()), key=_natural)
+    if tensors := [file for file in everything if kind_of(file) == ".pb"]:
         gather_test_sets(root, tensors, gathered)
         return
-    named = _by_key(files)
+    labels = {file for file in everything if file.endswith(".npy") and "/" not in file and is_label_name(file[:-4])}
+    gathered.extras.update({file[:-4]: open_npy(root / file) for file in sorted(labels)})
+    used = _gather_by_name(root, everything, gathered) or _gather_unnamed(
+        root, [f for f in everything if f not in labels], gathered
+    )
+    if skipped := sorted(set(everything) - set(used) - labels, key=_natural):
+        suffixes = Counter(PurePosixPath(file).suffix.lower() or "without a suffix" for file in skipped)
+        kinds = ", ".join(f"{count} {suffix}" for suffix, count in suffixes.most_common(4))
+        found = f"{gathered.where} has {counted(len(used), 'data file')}"
+        text = f"{found}. Skipped {len(skipped)} more ({kinds}), such as {skipped[0]}."
+        is_many = len(skipped) > max(len(used) // 10, 2)
+        gathered.remark([(printable(text) + " If those are samples too, save all in one form." * is_many, is_many)])
+
+
+def _gather_by_name(root: Path, files: Sequence[str], gathered: Gathered) -> list[str]:
+    """Returns the files used: none, unless each input has a sub-folder or a file of its name."""
+    named = _by_key([file for file in files if kind_of(file)])
     keys = {entry: named_keys(named, entry, gathered.entries) for entry in gathered.entries}
-    used = {key for bound in keys.values() for key in bound.values()}
-    label_files = {file for file in files if file.endswith(".npy") and file[:-4].lower() in LABEL_KEYS}
-    gathered.extras.update({file[:-4]: open_npy(root / file) for file in label_files})
-    gathered.used_keys.update(used)
-    if used and all(item in bound for entry, bound in keys.items() for item in entry.required):
+    if not all(item in bound for entry, bound in keys.items() for item in entry.required):
+        return []
+    lists = {key: _likeliest(named[key]) for bound in keys.values() for key in bound.values()}
+    gathered.used_keys.update(lists)
+    if len(lists) == 1 == len(keys) and gathered.entries[0].required:
+        gather_files(root, next(iter(lists.values())), gathered)
+    else:
+        if not gathered.settings.in_order and any(map(lie_in_several_folders, lists.values())):
+            gathered.spread()
         for entry, bound in keys.items():
             for item, key in bound.items():
-                _add_files(root, named[key], gathered.columns[entry][item], gathered)
-    elif files := [file for file in files if file not in label_files]:
-        gather_files(root, files, gathered)
-    else:
+                add_files(root, lists[key], gathered.columns[entry][item], gathered)
+    return [file for used in lists.values() for file in used]
+
+
+def _gather_unnamed(root: Path, everything: Sequence[str], gathered: Gathered) -> list[str]:
+    files = _likeliest(everything)
+    if not files:
+        if pickled := next(filter(is_pickle, everything), None):
+            raise refusal(root / pickled)
+        such = f", only files such as {printable(everything[0])}" if everything else ""
         raise InputError(
-            f"{gathered.where} has no samples. Put .npy, .npz, raw .bin or image files there, "
+            f"{gathered.where} has no samples{such}. Put .npy, .npz, raw .bin, CSV, WAV or image files there, "
             "or ONNX test_data_set folders."
         )
-
-
-def gather_files(root: Path, files: Sequence[str], gathered: Gathered) -> None:
-    """Files whose names say nothing about the inputs."""
-    kind = _only_kind(root, files)
-    if kind == ".pb":
-        gather_test_sets(root, files, gathered)
-    elif kind == ".npz":
-        for file in files:
-            name = printable(str(root / file))
-            gathered.add_sample(gathered.bind_named(open_npz(root / file), name, None), name, file)
-            if gathered.is_full() and not gathered.extras:
-                return
+    stems = {file.rpartition(".")[0]: file for file in files}
+    if kind_of(files[0]) != "image" and (stem := choose_split(stems, gathered.settings.evaluating)) and "/" not in stem:
+        gathered.used_keys.add(stem)
+        if len(files) > 1:
+            purpose = "evaluate" if gathered.settings.evaluating else "calibrate"
+            gathered.notes.append(f"Of the splits in {gathered.where}, took {printable(stems[stem])} to {purpose} on.")
+        gather_files(root, [stems[stem]], gathered)
     else:
-        _add_files(root, files, gathered.only_column(gathered.where), gathered)
+        gather_files(root, files, gathered)
+    return files
 
 
-def _add_files(root: Path, files: Sequence[str], column: Column, gathered: Gathered) -> None:
-    kind = _only_kind(root, files)
-    if kind in (".npz", ".pb"):
-        raise InputError(
-            f"{printable(files[0])} holds named arrays, but lies in the sub-folder of one input. Move such files to "
-            f"the top of {gathered.where}, with arrays named {expected_keys(gathered.entries)}."
-        )
-    # Labels, and other inputs, must agree with the full count.
-    needs_count = bool(gathered.extras) or any(len(entry.inputs) > 1 for entry in gathered.entries)
-    if kind == "image" and column.limit and not needs_count and len({file.rpartition("/")[0] for file in files}) > 1:
-        wanted = min(column.limit * column.input.batch, len(files))  # sub-folders are often classes: take from all
-        files = [files[step * len(files) // wanted] for step in range(wanted)]
-    for file in files:
-        if column.is_full and not needs_count:
-            return
-        path = f"{root}/{file}"
-        array = _open(path, column.input)
-        # A dynamic first axis may be time, so a file is one sample if it can be. But not so a batch of images.
-        stacked = kind == ".npy" and (len(files) == 1 or len(array.shape) >= len(column.input.dims) >= 4)
-        column.add(array, printable(path), gathered.spool, stacked=stacked, file_name=file)
-
-
-def _open(path: str, item: Input) -> Source:
-    match kind_of(path):
-        case "image":
-            return open_image(path, item)
-        case "raw":
-            with reading(path):
-                return raw_array(path, 0, Path(path).stat().st_size, item, printable(path))
-    return open_npy(Path(path))
-
-
-def _only_kind(root: Path, files: Sequence[str]) -> str | None:
-    examples = {kind_of(file): file for file in reversed(files)}
-    if len(examples) > 1:
-        raise InputError(
-            f"{root} mixes kinds of data files ({printable(', '.join(sorted(examples.values())))}). "
-            "Keep one kind in the folder."
-        )
-    return next(iter(examples))
+def _likeliest(files: Sequence[str]) -> list[str]:
+    """Those that can be samples, of the kinds that most often are."""
+    ranks = {file: _RANKS.get(kind, 0) for file in files if (kind := kind_of(file))}
+    stems = {file: PurePosixPath(file).stem for file, rank in ranks.items() if rank > _RANKS["audio"]}
+    about = {file for file, stem in stems.items() if is_label_name(stem) or stem.lower() in ("readme", "license")}
+    best = min((rank for file, rank in ranks.items() if file not in about), default=0)
+    return [file for file, rank in ranks.items() if rank == best and file not in about]
 
 
 def _by_key(files: Sequence[str]) -> dict[str, list[str]]:
@@ -117,7 +100,7 @@ def _by_key(files: Sequence[str]) -> dict[str, list[str]]:
     return {file[:-4]: [file] for file in files if file.endswith(".npy")} | named
 
 
-def _data_files(root: Path, prefix: str, ancestors: set[Path]) -> Iterator[str]:
+def _files(root: Path, prefix: str, ancestors: set[Path]) -> Iterator[str]:
     """Paths below `root`. Links are followed, but not in circles."""
     with reading(root / prefix):
         folder = (root / prefix).resolve()
@@ -125,11 +108,11 @@ def _data_files(root: Path, prefix: str, ancestors: set[Path]) -> Iterator[str]:
             return
         with os.scandir(folder) as found:
             for entry in found:
-                if entry.name.startswith(".") or entry.name in ("__MACOSX", "@eaDir"):
+                if entry.name.startswith(".") or entry.name.lower() in _CLUTTER:
                     continue
                 if entry.is_dir():
-                    yield from _data_files(root, f"{prefix}{entry.name}/", ancestors | {folder})
-                elif kind_of(entry.name) and (entry.is_file() or entry.is_symlink()):
+                    yield from _files(root, f"{prefix}{entry.name}/", ancestors | {folder})
+                elif entry.is_file() or entry.is_symlink():
                     yield prefix + entry.name
 
 

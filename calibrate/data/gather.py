@@ -1,14 +1,19 @@
 """Collects what the readers find into one column for each input."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 
 import numpy as np
 
-from calibrate.data.binding import bind, expected_keys, named_keys
+from calibrate.data.binding import bind, expected_keys, named_keys, one_array_a_sample
 from calibrate.data.column import Column
 from calibrate.data.inputs import Entry, Input
-from calibrate.data.labels import find_labels
+from calibrate.data.labels import Labels, Offer, array_offers, find_labels
+from calibrate.data.labels.classes import Classes
+from calibrate.data.names import split_of, stem_of
+from calibrate.data.order import PEEKED, is_worth_judging, peek
 from calibrate.data.samples import Group
+from calibrate.data.settings import Settings
 from calibrate.data.spool import Source, Spool
 from qtools.dtypes import Array
 from qtools.errors import InputError
@@ -16,16 +21,42 @@ from qtools.text import printable
 
 
 class Gathered:
-    def __init__(self, entries: list[Entry], limit: int | None, where: str) -> None:
+    def __init__(
+        self, entries: list[Entry], limit: int | None, where: str, settings: Settings, classes: Classes
+    ) -> None:
         self.entries = [entry for entry in entries if entry.inputs]
         self.without_inputs = [entry for entry in entries if not entry.inputs]
         if not self.entries:
             raise InputError("The model has no inputs, so there is nothing to feed. Check how it was exported.")
-        self.limit, self.where = limit, where
+        self.limit, self.where, self.settings, self.classes = limit, where, settings, classes
         self.columns = {entry: {item: Column(item, limit) for item in entry.inputs} for entry in self.entries}
         self.spool = Spool()
         self.extras: dict[str, Source] = {}  # where labels may be
+        self.offers: list[Offer] = []  # where else
         self.used_keys: set[str] = set()
+        self.used_settings: set[str] = set()
+        self.unused: list[Array] = []  # a few of the first input's samples past the limit
+        self.notes: list[str] = []
+        self.warnings: list[str] = []
+
+    @property
+    def needs_count(self) -> bool:
+        """Labels, and other inputs, must agree with the full count."""
+        return bool(self.extras) or any(len(entry.inputs) > 1 for entry in self.entries)
+
+    def apart(self) -> "Gathered":
+        """An empty one with the same settings, for files that are only looked at."""
+        return Gathered(self.entries, self.limit, self.where, self.settings, self.classes)
+
+    def spread(self) -> None:
+        """Have the limit take samples evenly from all that are added, in place of the first."""
+        for columns in self.columns.values():
+            for column in columns.values():
+                column.limit = None
+
+    def remark(self, remarks: Iterable[tuple[str, bool]]) -> None:
+        for text, is_warning in remarks:
+            (self.warnings if is_warning else self.notes).append(text)
 
     def is_full(self) -> bool:
         """Whether every signature has reached the limit."""
@@ -51,16 +82,36 @@ class Gathered:
 
     def add_array(self, array: Source) -> None:
         """All the samples of the only input."""
-        self.only_column(self.where).add(array, self.where, self.spool, stacked=True)
+        self._add_stack(self.only_column(self.where), array, self.where)
 
     def add_arrays(self, arrays: Mapping[str, Source]) -> None:
         """All the samples, one named array an input."""
         self.extras.update(arrays)
-        for entry in self.entries:
-            for item, key in bind(arrays, entry, self.entries, self.where).items():
-                self.used_keys.add(key)
+        first = self.entries[0]
+        is_unbound = len(self.entries) == 1 == len(first.required) and not named_keys(arrays, first, self.entries)
+        if is_unbound and (keys := one_array_a_sample(arrays, first.required[0])):
+            self.notes.append(f"Read each of the {len(keys)} arrays in {self.where} as a sample or a batch.")
+            for key in keys:
                 name = f"{self.where}: '{printable(key)}'"
-                self.columns[entry][item].add(arrays[key], name, self.spool, stacked=True)
+                self.only_column(name).add(arrays[key], name, self.spool, stacked=False, file_name=key)
+            return
+        for entry in self.entries:
+            for item, key in bind(arrays, entry, self.entries, self.where, self.settings.evaluating).items():
+                self.used_keys.add(key)
+                if is_unbound and split_of(key) and [stem_of(other) for other in arrays].count(stem_of(key)) > 1:
+                    purpose = "evaluate" if self.settings.evaluating else "calibrate"
+                    self.notes.append(f"Of the splits in {self.where}, took '{printable(key)}' to {purpose} on.")
+                self._add_stack(self.columns[entry][item], arrays[key], f"{self.where}: '{printable(key)}'")
+
+    def _add_stack(self, column: Column, array: Source, name: str) -> None:
+        column.add(array, name, self.spool, stacked=True)
+        self.peek_past_limit(column, array, True)
+
+    def peek_past_limit(self, column: Column, array: Source, stacked: bool) -> None:
+        """`array` holds all the column's samples."""
+        if column.input == self.entries[0].inputs[0] and is_worth_judging(column):
+            with suppress(InputError):  # those rows are not needed
+                self.unused = peek(array, column.input, stacked, column.kept, PEEKED)
 
     def bind_named(
         self, arrays: Mapping[str, Source], name: str, entry: Entry | None
@@ -95,17 +146,11 @@ class Gathered:
     def groups(self) -> list[Group]:
         return [*map(self._group, self.entries), *(Group(entry, []) for entry in self.without_inputs)]
 
-    def labels(self, groups: Sequence[Group]) -> Array | None:
+    def labels(self, groups: Sequence[Group]) -> Labels:
+        offers = [*array_offers(self.extras, self.used_keys), *self.offers]
         if len(groups) > 1:
-            return None
-        column = groups[0].columns[0]
-        batch = column.input.batch
-        if (labels := find_labels(self.extras, self.used_keys, column.offered, column.kept)) is not None:
-            whole = len(labels) - len(labels) % batch
-            return labels if whole == len(labels) else np.append(labels[:whole], np.resize(labels[whole:], batch))
-        if batch > 1 and column.offered % batch == 0:  # the first axis was not a batch after all
-            return find_labels(self.extras, self.used_keys, column.offered // batch, len(column))
-        return None
+            return Labels(None, "Labels are of no use for a model with several signatures." if offers else None)
+        return find_labels(offers, self.classes, groups[0].columns[0])
 
     def _group(self, entry: Entry) -> Group:
         columns = [column for column in self.columns[entry].values() if column.offered or not column.input.optional]
@@ -120,4 +165,6 @@ class Gathered:
             raise InputError(
                 f"{self.where} has different numbers of samples: {listing}. Give every input one value a sample."
             )
+        if self.limit is not None and (count := len(columns[0])) > self.limit:
+            return Group(entry, columns, [step * count // self.limit for step in range(self.limit)])
         return Group(entry, columns)

@@ -48,6 +48,10 @@ class Input:
         is_planar = len(self.dims) in (3, 4) and self.dims[-3] in (1, 3, 4) and self.dims[-1] not in (1, 3, 4)
         return -3 if is_planar and (len(self.dims) == 4 or self.dims[0] > 1) else -1
 
+    @property
+    def has_several_axes(self) -> bool:
+        return sum(size != 1 for size in self.row) > 1
+
     def __str__(self) -> str:
         return f"'{printable(self.name)}' {show(self.dims)}"
 
@@ -63,6 +67,13 @@ class Input:
         each = self.as_one(shape[1:])
         return each and (shape[0] * each[0], each[1])
 
+    def as_flat(self, shape: Shape) -> Pieces | None:
+        """The array as one flattened row or sample, or as a stack of them."""
+        if -1 in self.row or len(shape) > 2:
+            return None
+        rows = {math.prod(self.row) * self.batch: self.batch, math.prod(self.row): 1}.get(shape[-1])
+        return (math.prod(shape[:-1]) * rows, self.row) if rows else None
+
     def fit(self, shape: Shape) -> Pieces | None:
         return self.as_stack(shape) or self.as_one(shape)
 
@@ -72,6 +83,7 @@ class Input:
         if array.shape[0] == 0:
             return 0, self.row
         pieces = self.fit(array.shape) if stacked else self.as_one(array.shape) or self.as_stack(array.shape)
+        pieces = pieces or self.as_flat(array.shape)
         if pieces is None:
             raise InputError(f"{name} has shape {show(array.shape)}, {self._misfit(array.shape, stacked)}")
         if math.prod(pieces[1]) * self.batch * self.dtype.itemsize > MAX_SAMPLE_BYTES:

@@ -2,25 +2,36 @@
 
 import os
 import stat
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from calibrate.data.doubts import doubts
-from calibrate.data.folders import gather_files, gather_folder, kind_of
+from calibrate.data.files import gather_files, kind_of
+from calibrate.data.folders import gather_folder
 from calibrate.data.gather import Gathered
 from calibrate.data.hdf5 import HDF5_MAGIC, gather_hdf5
 from calibrate.data.inputs import entries_of
+from calibrate.data.labels.classes import ClassNames, classes_of
+from calibrate.data.lists import gather_list, lists_files
 from calibrate.data.memory import gather_object
 from calibrate.data.npy import NPY_MAGIC, NPZ_MAGIC, open_npy, open_npz
+from calibrate.data.order import order_doubt
+from calibrate.data.pickles import is_pickle, refusal
 from calibrate.data.samples import Samples
 from calibrate.data.scaling import Channels, set_scaling
+from calibrate.data.settings import Columns, Settings
 from calibrate.data.stored import reading
+from calibrate.data.tables import gather_table
+from calibrate.data.tables.readers import PARQUET_MAGIC, read_table
 from qtools.dtypes import Array
 from qtools.errors import InputError
 from qtools.files import PathLike
 from qtools.graph import Model
 from qtools.text import printable
+
+_FIRST_BYTES = 4096
+_MOST_REMARKS = 12  # each of a thousand files may earn the same one
 
 DataSource = PathLike | Array | Mapping[str, Any] | Callable[[], Iterable[Any]] | Iterable[Any] | Samples
 
@@ -33,26 +44,54 @@ def load_samples(
     mean: Channels = None,
     std: Channels = None,
     optional: Collection[str] = (),
+    columns: Columns = None,
+    resize: str | None = None,
+    bgr: bool = False,
+    class_names: ClassNames = None,
+    evaluating: bool = False,
 ) -> Samples:
     """Bind data to the model's inputs. Values are checked as they are read.
 
     `limit` caps the samples of each signature. `optional` names input tensors that are zeros if the data lacks them.
+    `evaluating` takes the test set of data that has several splits. docs/data.md describes the other keywords.
     """
     if isinstance(source, Samples):
         return source
     if limit is not None and limit < 1:
         raise InputError(f"--samples {limit} leaves no samples. Give 1 or more.")
-    entries = entries_of(model, optional)
+    in_order = bool(optional) or any(op.kind == "ASSIGN_VARIABLE" for op in model.ops())
+    entries, settings = entries_of(model, optional), Settings(columns, resize, bgr, evaluating, in_order)
+    classes = classes_of(model, class_names)
     if isinstance(source, str | os.PathLike):
-        gathered = Gathered(entries, limit, printable(os.fspath(source)))
+        gathered = Gathered(entries, limit, printable(os.fspath(source)), settings, classes)
         _gather_path(Path(source).absolute(), gathered)
     else:
-        gathered = Gathered(entries, limit, "The data")
+        gathered = Gathered(entries, limit, "The data", settings, classes)
         gather_object(source, gathered)
     groups = gathered.groups()
     set_scaling([column for group in groups for column in group.columns], mean, std)
-    warnings = dict.fromkeys(text for group in groups for text in doubts(group))
-    return Samples(groups, gathered.labels(groups), list(warnings))
+    labels = gathered.labels(groups)
+    warnings = [*gathered.warnings, *_idle_settings(gathered), *(text for group in groups for text in doubts(group))]
+    if not in_order and (doubt := order_doubt(groups[0].columns[0], gathered.unused, labels.classes)):
+        warnings.append(doubt)
+    notes = gathered.notes + [
+        f"Read the flat rows for input {column.input} with the last axis changing fastest."
+        for group in groups
+        for column in group.columns
+        if column.was_flattened
+    ]
+    return Samples(groups, labels.of(groups[0]), _distinct(warnings), _distinct(notes), labels.remark)
+
+
+def _distinct(remarks: Iterable[str]) -> list[str]:
+    found = list(dict.fromkeys(remarks))
+    return found if len(found) <= _MOST_REMARKS else [*found[: _MOST_REMARKS // 2], *found[-_MOST_REMARKS // 2 :]]
+
+
+def _idle_settings(gathered: Gathered) -> Iterator[str]:
+    for name, kind in ("columns", "tables"), ("resize", "image files"), ("bgr", "image files"):
+        if getattr(gathered.settings, name) and name not in gathered.used_settings:
+            yield f"--{name} applies to {kind} only, so it does nothing to {gathered.where}."
 
 
 def _gather_path(path: Path, gathered: Gathered) -> None:
@@ -67,11 +106,18 @@ def _gather_path(path: Path, gathered: Gathered) -> None:
         gathered.add_array(open_npy(path))
     elif start.startswith(HDF5_MAGIC):
         gather_hdf5(str(path), gathered)
-    elif kind_of(path.name) in ("image", "raw", ".pb"):
+    elif kind_of(path.name) in ("image", "raw", "audio", ".pb"):
         gather_files(path.parent, [path.name], gathered)
+    elif is_pickle(path.name, start):
+        raise refusal(path)
+    elif not start.startswith(PARQUET_MAGIC) and b"\0" not in start and lists_files(start):
+        gather_list(path, gathered)
+    elif start.startswith(PARQUET_MAGIC) or (start and kind_of(path.name) in ("table", "text")):
+        gather_table(read_table(path), gathered)
     else:
+        what = "not an .npz, .npy, HDF5, CSV, Parquet or WAV file, nor a list of files" if start else "empty"
         raise InputError(
-            f"{gathered.where} is {'not an .npz, .npy or HDF5 file' if start else 'empty'}. "
+            f"{gathered.where} is {what}. "
             "Save the samples with numpy.savez, or give a folder of .npy, raw .bin or image files."
         )
 
@@ -80,4 +126,4 @@ def _first_bytes(path: Path) -> bytes:
     if not stat.S_ISREG(path.stat().st_mode):
         raise InputError(f"{path} is a pipe or a device, and the data is read several times. Save it to a file.")
     with path.open("rb") as file:
-        return file.read(len(HDF5_MAGIC))
+        return file.read(_FIRST_BYTES)

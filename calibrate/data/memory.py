@@ -10,6 +10,8 @@ from calibrate.data.gather import Gathered
 from calibrate.data.inputs import Entry, Input
 from calibrate.data.limits import MAX_YIELDED
 from calibrate.data.spool import Source
+from calibrate.data.tables import gather_table
+from calibrate.data.tables.readers import frame_table
 from qtools.dtypes import Array
 from qtools.errors import InputError
 from qtools.text import printable
@@ -18,6 +20,8 @@ from qtools.text import printable
 def gather_object(source: Any, gathered: Gathered) -> None:
     if isinstance(source, Mapping):
         gathered.add_arrays(_arrays(source, gathered.where))
+    elif hasattr(source, "iloc") and source.ndim == 2 and not _fits_as_array(source, gathered):
+        gather_table(frame_table(source, gathered.where), gathered)
     elif hasattr(source, "__array__"):
         gathered.add_array(_array(source, gathered.where))
     else:
@@ -29,6 +33,12 @@ def gather_object(source: Any, gathered: Gathered) -> None:
                 "Give a path, an array, a dict of arrays, or a function that yields samples."
             )
         _gather_items(items, gathered)
+
+
+def _fits_as_array(frame: Any, gathered: Gathered) -> bool:
+    inputs = gathered.entries[0].required
+    is_plain = gathered.settings.columns is None and all(dtype.kind in "biuf" for dtype in frame.dtypes)
+    return is_plain and len(inputs) == 1 and inputs[0].fit(frame.shape) is not None
 
 
 def _gather_items(items: Iterable[Any], gathered: Gathered) -> None:

@@ -8,11 +8,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import numpy as np
 
 from calibrate.data.limits import check_expansion
+from calibrate.data.pickles import refusal
 from calibrate.data.spool import BLOCK_BYTES, Source, row_blocks
 from calibrate.data.stored import FileArray, Shape, reading, row_bytes
 from qtools.dtypes import Array
@@ -29,7 +30,7 @@ class PackedNpy:
     """An array that is compressed, in Fortran order, or both."""
 
     path: str
-    member: str | None
+    member: tuple[zipfile.ZipInfo, int] | None  # with where its bytes start
     offset: int
     stored_bytes: int
     shape: Shape
@@ -58,12 +59,14 @@ class PackedNpy:
 
     @contextmanager
     def _stream(self) -> Iterator[IO[bytes]]:
-        if self.member is None:
-            with Path(self.path).open("rb") as file:
+        with Path(self.path).open("rb") as file:
+            if self.member is None:
                 yield file
-        else:
-            with zipfile.ZipFile(self.path) as archive, archive.open(self.member) as member:
-                yield member
+                return
+            file.seek(self.member[1])
+            # A ZipFile would read the whole directory again, for each of thousands of members.
+            with zipfile.ZipExtFile(file, "r", self.member[0]) as member:
+                yield cast(IO[bytes], member)
 
 
 def open_npy(path: Path) -> Source:
@@ -78,6 +81,8 @@ def open_npy(path: Path) -> Source:
 def open_npz(path: Path) -> dict[str, Source]:
     with reading(path), path.open("rb") as file, zipfile.ZipFile(file) as archive:
         members = [m for m in archive.infolist() if m.filename.endswith(".npy") and "/._" not in f"/{m.filename}"]
+        if not members and any(name.endswith("data.pkl") for name in archive.namelist()):
+            raise refusal(path, is_torch=True)
         if archive.infolist() and not members:
             raise InputError(
                 f"{path} is a ZIP file with no NumPy arrays. Unpack it, or save the data with numpy.savez."
@@ -91,15 +96,15 @@ def _open_member(path: Path, file: IO[bytes], archive: zipfile.ZipFile, member: 
     is_plain = member.compress_type == zipfile.ZIP_STORED
     if member.header_offset + (member.file_size if is_plain else member.compress_size) > path.stat().st_size:
         raise EOFError("it ends early")
+    file.seek(member.header_offset)
+    start = member.header_offset + _ZIP_HEADER.size + sum(_ZIP_HEADER.unpack(file.read(_ZIP_HEADER.size)))
     with archive.open(member) as stream:
         shape, dtype, column_major = _header(stream, member.file_size)
         offset = stream.tell()
         if column_major or not is_plain:
-            return PackedNpy(str(path), member.filename, offset, member.compress_size, shape, dtype, column_major)
+            return PackedNpy(str(path), (member, start), offset, member.compress_size, shape, dtype, column_major)
         while member.file_size <= _CHECKSUMMED_BYTES and stream.read(BLOCK_BYTES):
             pass  # zipfile compares the checksum at the end
-    file.seek(member.header_offset)
-    start = member.header_offset + _ZIP_HEADER.size + sum(_ZIP_HEADER.unpack(file.read(_ZIP_HEADER.size)))
     return FileArray(str(path), start + offset, shape, dtype)
 
 

@@ -25,18 +25,28 @@ class Group:
 
     entry: Entry
     columns: list[Column]
+    chosen: Sequence[int] | None = None  # the positions in the columns, if not all are used
 
     def __len__(self) -> int:
-        return len(self.columns[0]) if self.columns else 1
+        return len(self.chosen or self.columns[0]) if self.columns else 1
 
 
 class Samples:
     """Samples, signature by signature, read on demand. Safe to share between threads, to fork and to pickle."""
 
-    def __init__(self, groups: Sequence[Group], labels: Array | None, warnings: list[str]) -> None:
+    def __init__(
+        self,
+        groups: Sequence[Group],
+        labels: Array | None,
+        warnings: list[str],
+        notes: Sequence[str] = (),
+        label_remark: str | None = None,
+    ) -> None:
         self._groups = list(groups)
         self.labels = labels  # class indices, one for each row of each sample's batch
         self.warnings = warnings
+        self.notes = list(notes)  # on how the data was read
+        self.label_remark = label_remark  # what was assumed of the labels, or why those in the data are of no use
 
     def __len__(self) -> int:
         return sum(map(len, self._groups))
@@ -79,6 +89,6 @@ class Samples:
         position = index
         for group in self._groups:
             if 0 <= position < len(group):
-                return group, position
+                return group, group.chosen[position] if group.chosen else position
             position -= len(group)
         raise IndexError(f"no sample {index} among {len(self)}")

@@ -120,7 +120,7 @@ CLASSES = np.array([2, 0, 1, 1, 0, 2, 2])
         ({"targets": np.eye(3)[CLASSES], "y": CLASSES[:5]}, True),
         ({"y": CLASSES + 0.5}, False),
         ({"labels": np.ones((7, 3))}, False),
-        ({"labels": CLASSES.astype(str)}, False),
+        ({"labels": CLASSES.astype(str)}, True),
         ({"weights": CLASSES}, False),
     ],
 )

@@ -34,8 +34,8 @@ def spoiled(value):
         ({}, "It holds no arrays. Name the arrays 'x'"),
         ({"images": X.transpose(0, 3, 1, 2), "labels": np.arange(7)}, r"is NCHW, .* is NHWC. .*moveaxis\(data, -3, -1"),
         ({"x": X[:, :4]}, r"\[7, 4, 6, 3\], which does not fit .* \[N, 5, 6, 3\]"),
-        ({"x": X.reshape(7, -1)}, "does not fit"),
-        ({"x_train": X, "x_test": X[:2]}, r"several arrays that fit .* 'x_train' .* 'x_test'"),
+        ({"x": X.reshape(7, -1)[:, 1:]}, "does not fit"),
+        ({"day": X, "night": X[:2]}, r"several arrays that fit .* 'day' .* 'night'.* join them"),
         ({"a\x1b[2J": X[:, 0], "b": X[:, 1]}, r"no array for input 'x' .* 'a\\x1b"),
         ({"x": X.astype(complex)}, "complex128"),
         ({"x": np.array(["a"])}, "Give real numbers"),
@@ -58,10 +58,10 @@ def test_inputs_must_agree_in_number():
 
 
 def test_wrong_paths(tmp_path):
-    (tmp_path / "d.csv").write_text("1,2,3")
+    (tmp_path / "d.doc").write_text("1,2,3")
     (tmp_path / "empty.npz").touch()
     os.mkfifo(tmp_path / "pipe")
-    for name, message in {"none": "No such file", "d.csv": "not an .npz", "empty.npz": "empty", "pipe": "pipe"}.items():
+    for name, message in {"none": "No such file", "d.doc": "not an .npz", "empty.npz": "empty", "pipe": "pipe"}.items():
         with pytest.raises(InputError, match=f"{name}.* {message}"):
             load_samples(tmp_path / name, IMAGE)
 

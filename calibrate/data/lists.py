@@ -1,0 +1,79 @@
+"""A text file that lists the samples' files: a line has one for each input, and may end in a label."""
+
+import codecs
+import os
+import re
+from pathlib import Path
+
+import numpy as np
+
+from calibrate.data.files import add_files, gather_files, kind_of
+from calibrate.data.gather import Gathered
+from calibrate.data.labels import Offer
+from calibrate.data.limits import MAX_LIST_BYTES, check_file_size
+from calibrate.data.stored import reading
+from qtools.errors import InputError
+from qtools.text import counted, printable, shorten
+
+_FIELD = re.compile(r'"([^"]*)"|([^\s,;]+)')
+_LABELLED = re.compile(r'"?(.+\.\w+)"?[\s,;]+"?([^\s,;"][^"]*)"?')
+
+
+def lists_files(start: bytes) -> bool:
+    """Whether text that starts so is such a list."""
+    lines = [line for _, line in _lines(start)]
+    return any(kind_of(word) for line in lines[:2] for word in re.split(r'[\s,;"]+', line))
+
+
+def gather_list(path: Path, gathered: Gathered) -> None:
+    with reading(path):
+        check_file_size(gathered.where, path.stat().st_size, MAX_LIST_BYTES, "List fewer files.")
+        lines = _lines(path.read_bytes())
+    if not lists_files(os.fsencode(lines[0][1])):  # a header
+        del lines[0]
+    entry = gathered.entries[0]
+    inputs = entry.required or entry.inputs
+    rows = [_row(line, len(inputs), path.parent, f"{gathered.where}, line {number}") for number, line in lines]
+    labels = [label for _, label in rows] if any(label for _, label in rows) else []
+    if len(rows[0][0]) == 1:
+        gather_files(path.parent, [files[0] for files, _ in rows], gathered, labels)
+        return
+    columns = gathered.columns[gathered.only_entry(gathered.where)]
+    for position, item in enumerate(inputs):
+        add_files(path.parent, [files[position] for files, _ in rows], columns[item], gathered)
+    gathered.offers += [Offer("The labels in the list", np.array(labels))] if labels else []
+
+
+def _lines(content: bytes) -> list[tuple[int, str]]:
+    lines = (os.fsdecode(line).strip() for line in content.removeprefix(codecs.BOM_UTF8).splitlines())
+    return [(number, line) for number, line in enumerate(lines, 1) if line and not line.startswith(("#", "```"))]
+
+
+def _row(line: str, inputs: int, folder: Path, where: str) -> tuple[list[str], str]:
+    """The line's files and its label. A lone path may have spaces; among several, it needs quotes for that."""
+    fields = [quoted or bare for quoted, bare in _FIELD.findall(line)]
+    if inputs > 1 and kind_of(fields[0]) != ".npz":
+        if len(fields) - inputs not in (0, 1):
+            raise InputError(
+                f"{where} has {counted(len(fields), 'path')}, but the model has {inputs} inputs. "
+                "Give one file for each, in the order of the model's inputs."
+            )
+        names, label = fields[:inputs], "".join(fields[inputs:])
+    elif not kind_of(line.strip('"')) and (match := _LABELLED.fullmatch(line)):
+        names, label = [match[1]], match[2]
+    else:
+        names, label = [line.strip('"')], ""
+    return [_find(name, folder, where) for name in names], label
+
+
+def _find(name: str, folder: Path, where: str) -> str:
+    """From the list's folder or else the current one, with either system's slashes."""
+    shown = printable(shorten(name, 200))
+    if not kind_of(name):
+        raise InputError(f"{where}: '{shown}' is no kind of file that holds samples. Correct or remove the line.")
+    name = name.replace("\\", "/")
+    if os.path.isfile(folder / name):  # noqa: PTH113 (a Path raises on a name that is too long)
+        return name
+    if os.path.isfile(name):  # noqa: PTH113
+        return Path(name).absolute().as_posix()
+    raise InputError(f"{where}: there is no file '{shown}'. Give paths from the list's own folder, or absolute ones.")

@@ -1,0 +1,127 @@
+"""From a text file's first lines: its separator, decimal mark and header, and where its data starts."""
+
+import csv
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from calibrate.data.tables.numbers import certain_marks, marks_of
+from calibrate.data.tables.table import names_labels, names_rows
+from qtools.errors import InputError
+from qtools.text import printable
+
+_SEPARATORS = "\t;|, "  # the first wins a tie: 0,5;1,5 has two numbers either way
+_CHARACTERS_JUDGED = 400  # of each line, for the separator
+_CELLS_JUDGED = 64  # of each row, for the rest
+Row = list[str]
+
+
+@dataclass(frozen=True)
+class Layout:
+    separator: str
+    decimal: str
+    names: Row | None
+    skipped_lines: int
+    width: int
+    doubt: str | None
+
+
+def find_layout(lines: Sequence[str], where: str) -> Layout:
+    starts = [line[:_CHARACTERS_JUDGED] for line in lines]
+    present = [mark for mark in _SEPARATORS if any(mark in line for line in starts)] or [","]
+    separator = max(present, key=lambda mark: sum(len(_numbers(_rows([line], mark)[0][1])) for line in starts))
+    first_lines, rows = zip(*_rows(lines, separator), strict=True)
+    numbers = [_numbers(row) for row in rows]
+    if not any(numbers):
+        raise InputError(f"{where} has no rows of numbers. Give a table with one sample, or one step of time, a row.")
+    patterns = Counter(filter(None, numbers))
+    usual = max(patterns, key=lambda pattern: patterns[pattern] * len(pattern))
+    start, header = _start_and_header(rows, numbers, usual)
+    body = [row for row in rows[start:] if any(row)]
+    if not body:
+        raise InputError(f"{where} has a header, but no rows of numbers. Export it again.")
+    width = max(map(len, [*body, header or []]))
+    if header and len(header) < min(map(_filled_width, body)):
+        raise InputError(
+            f"{where} has {len(header)} names in its header, but {_filled_width(body[0])} cells in a row. "
+            "Name every column. If numbers have decimal commas, separate the columns with semicolons."
+        )
+    names = header and [header[0].lstrip("# "), *header[1:], *[""] * (width - len(header))]
+    cells = [row[position] for row in body for position in usual if position < len(row)]
+    decimal, doubt = _decimal_mark(cells, separator, where)
+    return Layout(separator, decimal, names, first_lines[start], width, doubt)
+
+
+def _rows(lines: Sequence[str], separator: str) -> list[tuple[int, Row]]:
+    """Each with the count of lines before it: a quoted cell may span several."""
+    if separator == " ":
+        lines = [
+            line.replace("\t", " ").lstrip("# " if not _numbers(line.split()[:9]) else " ").rstrip() for line in lines
+        ]
+    reader = csv.reader((line.replace("\0", "") for line in lines), delimiter=separator, skipinitialspace=True)
+    rows, before = [], 0
+    for row in reader:
+        rows.append((before, [cell.strip() for cell in row]))
+        before = reader.line_num
+    return rows
+
+
+def _numbers(row: Row) -> frozenset[int]:
+    return frozenset(position for position, cell in enumerate(row[:_CELLS_JUDGED]) if marks_of(cell))
+
+
+def _filled_width(row: Row) -> int:
+    return max((position + 1 for position, cell in enumerate(row) if cell), default=0)
+
+
+def _start_and_header(
+    rows: Sequence[Row], numbers: Sequence[frozenset[int]], usual: frozenset[int]
+) -> tuple[int, Row | None]:
+    """Titles and export details may stand above the header, and units below it."""
+    full = next(index for index, found in enumerate(numbers) if found >= usual)
+    if _is_header_of_numbers(rows[full], rows[full + 1 :]):
+        return full + 1, rows[full]
+
+    def has_words(index: int) -> bool:
+        words = [p for p in usual - numbers[index] if p < len(rows[index]) and rows[index][p]]
+        return 2 * len(words) > len(usual) and (len(rows[index]) > 1 or _filled_width(rows[full]) == 1)
+
+    def merit(index: int) -> tuple[bool, int]:
+        return any(names_labels(cell) or names_rows(cell) for cell in rows[index]), len(set(rows[index]) - {""})
+
+    headers = [index for index in range(full) if has_words(index)]
+    # A first row of data with a fault in it is still data, so that the fault is named.
+    below = range(headers[-1] + 1 if headers else 0, full + 1)
+    start = next(i for i in below if (headers and numbers[i] & usual) or 2 * len(numbers[i] & usual) > len(usual))
+    return start, rows[max(headers, key=merit)] if headers else None
+
+
+def _is_header_of_numbers(row: Row, below: Sequence[Row]) -> bool:
+    """Such as pandas writes for columns that were never named: 0, 1, 2."""
+    named = [cell for cell in row if names_rows(cell) or names_labels(cell)]
+    if any(all(cell not in other for other in below) for cell in named) and len(below) > 1 and len(row) > 4:
+        return True
+    numbers = [cell for cell in row if cell and cell not in named]
+    if numbers != list(map(str, range(len(numbers)))):
+        return False
+    has_fractions = bool(certain_marks(cell for other in below for cell in other[:_CELLS_JUDGED]))
+    return len(numbers) >= 8 or has_fractions or bool(named) or not row[0]
+
+
+def _decimal_mark(cells: Sequence[str], separator: str, where: str) -> tuple[str, str | None]:
+    """A cell such as 1,234 says nothing by itself."""
+    if certain := Counter(marks for marks in map(marks_of, cells) if len(marks) == 1):
+        return certain.most_common(1)[0][0], None
+    unclear = {mark: cell for cell in cells for mark in ".," if mark in cell and marks_of(cell)}
+    if "," in unclear and (separator != ";" or "." in unclear):
+        raise InputError(
+            f"{where} has numbers such as '{printable(unclear[','])}', where the comma may mark decimals or "
+            "thousands. Save it with decimal points and no thousands separators."
+        )
+    if separator == ";" and "." in unclear:
+        return (
+            ".",
+            f"In {where}, the point in numbers such as '{printable(unclear['.'])}' is read as a decimal point. "
+            "If it marks thousands, save the file without.",
+        )
+    return "," if separator == ";" else ".", None

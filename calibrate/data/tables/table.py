@@ -1,0 +1,95 @@
+"""A table, whatever file it came from, and what its columns' names say."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from calibrate.data.names import LABEL_WORDS, words
+from calibrate.data.tables.numbers import marks_of, to_number
+from qtools.dtypes import Array
+from qtools.errors import InputError
+from qtools.text import printable, shorten
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_LABELS = {*LABEL_WORDS, "activity", "category", "gesture"} - {"y"}
+_CLOCKS = {"time", "timestamp", "date", "datetime", "seconds", "millis", "elapsed"}
+_UNITS = {"s", "sec", "ms", "us", "μs", "ns", "utc", "stamp", "unix", "epoch"}
+_COUNTERS = {"t", "ts", "index", "idx", "id", "row", "sample", "frame", "unnamed 0"}
+_CELLS_JUDGED = 200
+
+
+def names_labels(name: str) -> bool:
+    found = words(name)
+    return bool(found) and found[0] in _LABELS and set(found[1:]) <= {"id", "name", "index", "label"}
+
+
+def names_rows(name: str) -> bool:
+    """Whether a column of this name tells the time or counts the rows."""
+    found = [word for word in words(name) if word not in _UNITS]
+    return (bool(found) and set(found) <= _CLOCKS) or " ".join(found) in _COUNTERS
+
+
+@dataclass(frozen=True)
+class Table:
+    where: str
+    cells: pd.DataFrame  # columns by position from 0; rows by the number that their owner sees
+    names: list[str] | None  # None without a header
+    decimal: str = "."
+    notes: list[str] = field(default_factory=list)
+
+    @cached_property
+    def numeric(self) -> list[int]:
+        """The columns that hold mostly numbers."""
+        filled = self.cells.notna().any().tolist()
+        return [
+            position
+            for position, dtype in enumerate(self.cells.dtypes)
+            if filled[position] and (dtype.kind in "biuf" or self._is_mostly_numbers(position))
+        ]
+
+    @cached_property
+    def numbers(self) -> Array:
+        """[rows, columns], with NaN where a cell is no number."""
+        values = np.full(self.cells.shape, np.nan)
+        typed = np.array([dtype.kind in "biuf" for dtype in self.cells.dtypes])
+        values[:, typed] = self.cells.loc[:, typed].to_numpy(np.float64, na_value=np.nan)
+        for position in (position for position in self.numeric if not typed[position]):
+            values[:, position] = [to_number(cell, self.decimal) for cell in self.cells[position].tolist()]
+        return values
+
+    def values(self, columns: list[int]) -> Array:
+        """Whole numbers come as integers, as they would in an array."""
+        values = self.numbers[:, columns]
+        if not (finite := np.isfinite(values)).all():
+            row, column = divmod(int(finite.argmin()), len(columns))
+            text = self.text(columns[column])[row]
+            cause = f"holds '{printable(shorten(text, 40))}', which is not a finite number" if text else "is empty"
+            raise InputError(
+                f"{self.where}: row {self.cells.index[row]}, column {self.label(columns[column])} {cause}. "
+                "Correct the cell, or remove the row."
+            )
+        is_whole = np.array_equal(values, np.rint(values)) and np.abs(values).max() < 2**53
+        return values.astype(np.int64) if is_whole else values
+
+    def text(self, position: int) -> list[str]:
+        column = self.cells[position]
+        return [
+            "" if absent else str(cell).strip() for cell, absent in zip(column.tolist(), column.isna(), strict=True)
+        ]
+
+    def name(self, position: int) -> str:
+        return self.names[position] if self.names else ""
+
+    def label(self, position: int) -> str:
+        """For a message: its name, or its position from 1."""
+        return f"'{printable(shorten(name, 40))}'" if (name := self.name(position)) else str(position + 1)
+
+    def _is_mostly_numbers(self, position: int) -> bool:
+        cells = self.cells[position].dropna().head(_CELLS_JUDGED).tolist()
+        return 2 * sum(bool(marks_of(str(cell))) for cell in cells) >= len(cells)
