@@ -53,6 +53,10 @@ class Options:
     samples: int | None = None
     mean: Sequence[float] | float | None = None
     std: Sequence[float] | float | None = None
+    columns: str | Sequence[str | int] | None = None
+    resize: str | None = None
+    bgr: bool = False
+    class_names: PathLike | Sequence[str] | None = None
     statistics: PathLike | None = None
     save_statistics: PathLike | None = None
     record_only: bool = False

@@ -18,7 +18,7 @@ from qtools.text import printable
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", type=Path, help="a .tflite, .circle or .onnx file")
-    parser.add_argument("data", type=Path, nargs="?", help=".npz, .npy, HDF5, or a folder of arrays or images")
+    parser.add_argument("data", type=Path, nargs="?", help=".npz, .npy, HDF5, CSV, or a folder or list of files")
     parser.add_argument("-o", "--output", type=Path, help="default: MODEL_int8 beside the model")
     parser.add_argument("--json", action="store_true", help="print the summary as JSON")
 
@@ -64,7 +64,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     ending = "recorded" if args.record_only else args.activations or "int8"
     output = args.output or args.model.parent / f"{args.model.stem}_{ending}{args.model.suffix}"
-    inputs = [args.model, args.data, args.eval_data, args.recipe, args.statistics]
+    inputs = [args.model, args.data, args.eval_data, args.recipe, args.statistics, args.class_names]
     written = [path for path in (output, args.report, args.save_recipe, args.save_statistics) if path]
     if len({path.resolve() for path in written}) < len(written):
         raise InputError("Two of the files to write have the same name. Give each its own.")

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from calibrate.cli.flags import add_data_flags, executor_for
+from calibrate.data import READING_KEYWORDS
 from calibrate.report import compare
 from calibrate.report.record import check_report_path
 from qtools.errors import InputError
@@ -15,7 +16,7 @@ from qtools.text import printable
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("float_model", metavar="FLOAT", type=Path, help="the original model")
     parser.add_argument("quantized_model", metavar="QUANTIZED", type=Path, help="made from it, by any tool")
-    parser.add_argument("data", metavar="DATA", type=Path, help="samples, with an array 'labels' for accuracy")
+    parser.add_argument("data", metavar="DATA", type=Path, help="samples, with labels for accuracy")
     parser.add_argument("--report", type=Path, metavar="FILE.html", help="write the full report (or .json, .csv)")
     parser.add_argument("--csv", type=Path, metavar="FILE.csv", help="write every table as CSV")
     parser.add_argument("--json", action="store_true", help="print the whole report as JSON")
@@ -28,12 +29,14 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(f"--csv was given {args.csv}. End the name with .csv.")
     paths = [path for path in (args.report, args.csv) if path]
     for path in paths:
-        check_report_path(path, sources)
-    keywords = {key: getattr(args, key) for key in ("samples", "mean", "std", "jobs")}
+        check_report_path(path, [*sources, args.class_names])
+    keywords = {key: getattr(args, key) for key in ("samples", "jobs", *READING_KEYWORDS)}
     with executor_for(args.scheduler) as executor:
         report = compare(*sources, executor=executor, progress=sys.stderr.isatty(), **keywords)
     for path in paths:
         report.save(path)
+    for note in report.summary["notes"]:
+        print("qtools: note:", printable(note), file=sys.stderr)
     for warning in report.summary["warnings"]:
         print("qtools: warning:", printable(warning), file=sys.stderr)
     print(json.dumps(report.to_dict(), indent=2) if args.json else report)

@@ -3,8 +3,10 @@
 import argparse
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
+from calibrate.data.settings import RESIZINGS
 from qtools.errors import InputError, import_extra
 
 
@@ -13,6 +15,12 @@ def add_data_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--samples", type=int, metavar="N", help="use at most N samples")
     group.add_argument("--mean", type=_numbers, metavar="M[,M,M]", help="for images: feed (pixel - mean) / std")
     group.add_argument("--std", type=_numbers, metavar="S[,S,S]", help="see --mean; pixels run from 0 to 255")
+    group.add_argument("--resize", choices=RESIZINGS, help="how images get the input's size (default: stretch)")
+    group.add_argument("--bgr", action="store_true", help="feed images as blue, green, red")
+    group.add_argument("--columns", metavar="A,B,3:9", help="a table's columns to feed: names, or positions from 1")
+    group.add_argument(
+        "--class-names", type=Path, metavar="FILE", help="one a line, in the order of the model's scores"
+    )
     group.add_argument("--jobs", type=int, metavar="N", help="local workers (default: one for each available core)")
     group.add_argument("--scheduler", metavar="ADDRESS", help="run the samples on this Dask cluster")
 

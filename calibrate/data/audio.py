@@ -70,7 +70,10 @@ class Clips:
         self.lengths.append(len(clip))
         self.mixed_down += clip.shape[1] > channels
         length = len(clip) if wanted < 0 else wanted
-        shape = (1, *(length if size < 0 else size for size in self.item.row))
+        shape = (
+            1,
+            *(length if size < 0 else size for size in (self.item.row if len(self.item.dims) > 1 else self.item.dims)),
+        )
         return WavFile(path, shape, self.item.dtype, length, channels, planar)
 
     def remarks(self) -> Iterator[tuple[str, bool]]:

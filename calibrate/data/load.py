@@ -30,6 +30,7 @@ from qtools.files import PathLike
 from qtools.graph import Model
 from qtools.text import printable
 
+READING_KEYWORDS = ("mean", "std", "columns", "resize", "bgr", "class_names")  # also options, and flags
 _FIRST_BYTES = 4096
 _MOST_REMARKS = 12  # each of a thousand files may earn the same one
 

@@ -10,11 +10,11 @@ from calibrate.data.spool import Source, Spool
 from calibrate.data.stored import row_bytes
 from qtools.dtypes import Array
 
-PEEKED = 32
+PEEKED = 64
 _FEWEST = 8
 _MOST_VALUES = 4096  # of each sample
 _MOST_UNPACKED_BYTES = 64 * 2**20
-_SHUFFLES, _MARGIN = 200, 1.25
+_SHUFFLES = 2000  # so shuffled data is doubted once in as many runs
 _FIX = "The ranges and the printed figures may not hold for the rest. Shuffle the data, or leave out --samples."
 
 
@@ -55,8 +55,8 @@ def _differ(rows: Array, count: int) -> bool:
     distances = np.array([np.linalg.norm(rows - row, axis=1) for row in rows])
     sides = np.where(np.arange(len(rows)) < count, 1 / count, -1 / (len(rows) - count))
     splits = np.vstack([sides, np.random.default_rng(0).permuted(np.tile(sides, (_SHUFFLES, 1)), axis=1)])
-    energies = -np.einsum("si,ij,sj->s", splits, distances, splits)
-    return bool(energies[0] > _MARGIN * energies[1:].max())
+    energies = -(splits @ distances * splits).sum(axis=1)
+    return bool(energies[0] > energies[1:].max())
 
 
 def _thinned(values: Array) -> Array:

@@ -11,7 +11,7 @@ import numpy as np
 
 from calibrate import prepare
 from calibrate.context import Caution, Context, Remarks
-from calibrate.data import DataSource, Samples, load_samples
+from calibrate.data import READING_KEYWORDS, DataSource, Samples, load_samples
 from calibrate.dialects import dialect_of
 from calibrate.load.holdout import split_samples
 from calibrate.options import Options
@@ -57,7 +57,7 @@ def load(source: ModelSource, data: DataSource | None, options: Options) -> Load
         raise InputError("Calibration needs samples. Give DATA, or saved --statistics.")
     if data is None and options.eval_data is None and options.has_goal:
         raise InputError("A goal is judged on samples, and statistics hold none. Give DATA or --eval.")
-    paths: list[object] = [source, data, options.eval_data, options.recipe, options.statistics]
+    paths: list[object] = [source, data, options.eval_data, options.recipe, options.statistics, options.class_names]
     paths = [path for path in paths if isinstance(path, str | os.PathLike)]
     if options.save_statistics:
         check_writable(options.save_statistics, paths)
@@ -83,20 +83,24 @@ def load(source: ModelSource, data: DataSource | None, options: Options) -> Load
     prepare.fix_input_shapes(original, options.input_shapes)
     feedback = _feedback_tensors(original, options)
 
-    def read(given: DataSource, limit: int | None = None) -> Samples:
-        return load_samples(
-            given, original, limit=limit, mean=options.mean, std=options.std, optional=feedback.values()
-        )
+    def read(given: DataSource, limit: int | None = None, *, evaluating: bool = False) -> Samples:
+        how = {name: getattr(options, name) for name in READING_KEYWORDS}
+        return load_samples(given, original, limit=limit, optional=feedback.values(), evaluating=evaluating, **how)
 
     samples = Samples([], None, []) if data is None else read(data, options.samples)
-    evaluation = None if options.eval_data is None else read(options.eval_data)
+    evaluation = None if options.eval_data is None else read(options.eval_data, evaluating=True)
     if evaluation and options.max_drop is not None and evaluation.labels is None:
         raise InputError(
-            "--max-drop needs labels, and the --eval data has none. Add an array named 'labels' with each sample's "
-            "class index, or use --min-sqnr."
+            f"--max-drop cannot use the --eval data's labels. {evaluation.label_remark}"
+            if evaluation.label_remark
+            else "--max-drop needs labels, and the --eval data has none. Add an array named 'labels' with each "
+            "sample's class index, or use --min-sqnr."
         )
     workers = Workers(options.jobs or available_cores(), options.executor, options.progress).for_model(original)
     remarks += map(Caution, [*samples.warnings, *(evaluation.warnings if evaluation else [])])
+    remarks += dict.fromkeys([*samples.notes, *(evaluation.notes if evaluation else [])])
+    if evaluation and evaluation.label_remark and options.max_drop is not None:
+        remarks.append(Caution(evaluation.label_remark))
     target = target_for(original.format, options.target)
     context = Context(
         options, target, samples, workers, range(len(samples)), (), feedback, recipe, io, format, source, paths

@@ -28,6 +28,7 @@ from calibrate.runtime.runnable import Runnable
 from calibrate.runtime.workers import Shard, Workers, available_cores
 from calibrate.targets import target_for
 from qtools.errors import InputError
+from qtools.files import PathLike
 from qtools.formats import ModelSource, read_model
 from qtools.graph import Model
 from qtools.graph.edit import name_uniquely
@@ -49,6 +50,10 @@ def compare(
     samples: int | None = None,
     mean: Sequence[float] | float | None = None,
     std: Sequence[float] | float | None = None,
+    columns: str | Sequence[str | int] | None = None,
+    resize: str | None = None,
+    bgr: bool = False,
+    class_names: PathLike | Sequence[str] | None = None,
     metric: Metric | None = None,
     jobs: int | None = None,
     executor: Executor | None = None,
@@ -71,11 +76,22 @@ def compare(
     dialect_of(original.format).to_float(original)
     split_pools_like(original, quantized, target_for(original.format).table)
     pairing = _pair_and_name(original, quantized)
-    loaded = load_samples(data, original, limit=samples, mean=mean, std=std)
+    loaded = load_samples(
+        data,
+        original,
+        limit=samples,
+        mean=mean,
+        std=std,
+        columns=columns,
+        resize=resize,
+        bgr=bgr,
+        class_names=class_names,
+        evaluating=True,
+    )
     workers = Workers(jobs or available_cores(), executor, progress)
     study = _study(original, quantized, pairing, loaded, {})
     report = _report(study, range(len(loaded)), workers, metric, loaded.warnings)
-    return replace(report, _sources=(float_model, quantized_model, data))
+    return replace(report, _sources=(float_model, quantized_model, data, class_names))
 
 
 def compare_models(
@@ -143,7 +159,7 @@ def _report(study: Study, indices: Shard, workers: Workers, metric: Metric | Non
     except RuntimeFailure as failure:
         Reference.record(study.original.runnable, study.samples, _spread(study, indices, 4), workers)
         raise InputError(f"The quantized model does not run: {failure}. `qtools check` may tell why.") from None
-    measured, warnings = _spread(study, indices, _MEASURED), list(warnings)
+    measured, warnings = _spread(study, indices, _MEASURED), [*warnings, *_label_warnings(study.samples, scores)]
     traced = _to_trace(study, indices, scores)
     layers: list[Layer] = []
     try:
@@ -159,7 +175,17 @@ def _report(study: Study, indices: Shard, workers: Workers, metric: Metric | Non
     except RuntimeFailure as failure:
         warnings.append(f"The error could not be traced through the layers: {failure}.")
     counts = {"samples": len(indices), "layer_samples": len(measured), "traced_samples": len(traced)}
-    return Report._of(scores, layers, diagnose(study, scores, layers), counts, warnings)
+    return Report._of(
+        scores, layers, diagnose(study, scores, layers), counts | {"notes": study.samples.notes}, warnings
+    )
+
+
+def _label_warnings(samples: Samples, scores: Scores) -> list[str]:
+    if scores.accuracy is None and samples.labels is not None:
+        return ["No accuracy is given: the data has labels, but no output has a score for each of their classes."]
+    if samples.label_remark is None:
+        return []
+    return [("No accuracy is given. " if scores.accuracy is None else "") + samples.label_remark]
 
 
 def _spread(study: Study, indices: Shard, count: int) -> list[int]:

@@ -67,7 +67,7 @@ class Classes:
     def _of_names(self, names: list[str], which: Array) -> tuple[Array, str | None]:
         if "" in names:
             raise Unusable("are empty for some samples. Give each sample its class.")
-        for key in str, folded:
+        for key in str, _loosely:
             known = {key(name): index for index, name in reversed(list(enumerate(self.names)))}
             if all(key(name) in known for name in names):
                 if self.counts and len(self.names) not in self.counts:
@@ -85,14 +85,14 @@ class Classes:
                 )
             return found, assumed
         if self.names:
-            strange = [name for name in names if folded(name) not in known]
+            strange = [name for name in names if _loosely(name) not in known]
             raise Unusable(
                 f"include {listed(strange)}, which the model's class names lack. Rename them, or {_GIVE_NAMES}"
             )
-        for key in str, folded:
+        for key in str, _loosely:
             usual = {key(names[index]): names[index] for index in np.argsort(np.bincount(which), kind="stable")}
             order = sorted(usual.values())
-            if len(order) in self.counts or (not self.counts and key is folded):
+            if len(order) in self.counts or (not self.counts and key is _loosely):
                 position = {name: index for index, name in enumerate(order)}
                 found = np.array([position[usual[key(name)]] for name in names])[which]
                 return (
@@ -118,6 +118,10 @@ def classes_of(model: Model, given: ClassNames) -> Classes:
         if not (names := _lines(Path(given).read_bytes())):
             raise InputError(f"{given} has no class names. Write one a line, in the model's order.")
     return Classes(counts, names)
+
+
+def _loosely(name: str) -> str:
+    return " ".join(re.findall(r"[^\W_]+", folded(name))) or name
 
 
 def _lines(content: bytes) -> tuple[str, ...]:

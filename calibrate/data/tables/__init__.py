@@ -10,7 +10,14 @@ from calibrate.data.gather import Gathered
 from calibrate.data.inputs import Input, show
 from calibrate.data.labels import Offer
 from calibrate.data.names import folded
-from calibrate.data.tables.columns import choose_columns, feature_columns, label_columns, listing, named_columns
+from calibrate.data.tables.columns import (
+    choose_columns,
+    feature_columns,
+    label_columns,
+    listing,
+    named_columns,
+    out_of_order,
+)
 from calibrate.data.tables.table import Table
 from qtools.dtypes import Array
 from qtools.errors import InputError
@@ -76,6 +83,11 @@ class Tables:
             )
         if self.first is None:
             self.first = table, choice.fed
+            if given is None and (pair := out_of_order(table, choice.fed)):
+                self.gathered.warnings.append(
+                    f"{table.where} has column {table.label(pair[0])} before {table.label(pair[1])}, and they are fed "
+                    "in that order. Give --columns in the order that the model takes."
+                )
             if choice.is_guess:
                 left_out = sorted(set(feature_columns(table)) - set(choice.fed))
                 self.gathered.warnings.append(

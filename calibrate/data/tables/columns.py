@@ -82,6 +82,19 @@ def named_columns(table: Table, given: str | Sequence[str | int]) -> list[int]:
     return [p for word in (given.split(",") if isinstance(given, str) else given) for p in find(folded(str(word)))]
 
 
+def out_of_order(table: Table, fed: Sequence[int]) -> tuple[int, int] | None:
+    """Two columns such as acc_z and acc_y, or p10 and p9. A model has no names for its features to go by."""
+    latest: dict[tuple[str, str], tuple[int, int]] = {}
+    for position in fed:
+        name = folded(table.name(position))
+        if match := re.fullmatch(r"(\D*)(\d{1,9})(\D*)", name) or re.fullmatch(r"(.*)([xyz])()", name):
+            rank, family = int(match[2]) if match[2].isdigit() else ord(match[2]), (match[1], match[3])
+            if family in latest and rank < latest[family][0]:
+                return latest[family][1], position
+            latest[family] = rank, position
+    return None
+
+
 def listing(table: Table, columns: Sequence[int]) -> str:
     if len(columns) <= _LISTED:
         return ", ".join(map(table.label, columns)) or "none"

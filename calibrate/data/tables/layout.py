@@ -1,11 +1,13 @@
 """From a text file's first lines: its separator, decimal mark and header, and where its data starts."""
 
 import csv
+import itertools
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from calibrate.data.tables.numbers import certain_marks, marks_of
+from calibrate.data.tables.numbers import marks_of
 from calibrate.data.tables.table import names_labels, names_rows
 from qtools.errors import InputError
 from qtools.text import printable
@@ -13,6 +15,7 @@ from qtools.text import printable
 _SEPARATORS = "\t;|, "  # the first wins a tie: 0,5;1,5 has two numbers either way
 _CHARACTERS_JUDGED = 400  # of each line, for the separator
 _CELLS_JUDGED = 64  # of each row, for the rest
+_MARKS_JUDGED = 1000
 Row = list[str]
 
 
@@ -47,8 +50,13 @@ def find_layout(lines: Sequence[str], where: str) -> Layout:
             "Name every column. If numbers have decimal commas, separate the columns with semicolons."
         )
     names = header and [header[0].lstrip("# "), *header[1:], *[""] * (width - len(header))]
-    cells = [row[position] for row in body for position in usual if position < len(row)]
-    decimal, doubt = _decimal_mark(cells, separator, where)
+    marked = (
+        cell
+        for row in body
+        for position, cell in enumerate(row)
+        if ("." in cell or "," in cell) and (position in usual or position >= _CELLS_JUDGED)
+    )
+    decimal, doubt = _decimal_mark(list(itertools.islice(marked, _MARKS_JUDGED)), separator, where)
     return Layout(separator, decimal, names, first_lines[start], width, doubt)
 
 
@@ -79,12 +87,12 @@ def _start_and_header(
 ) -> tuple[int, Row | None]:
     """Titles and export details may stand above the header, and units below it."""
     full = next(index for index, found in enumerate(numbers) if found >= usual)
-    if _is_header_of_numbers(rows[full], rows[full + 1 :]):
-        return full + 1, rows[full]
+    # One word is a title, unless the rows are one number each, perhaps cut in two at a decimal comma.
+    is_narrow = _filled_width(rows[full]) == 1 or re.fullmatch(r"-?\d+,\d+", ",".join(rows[full])) is not None
 
     def has_words(index: int) -> bool:
         words = [p for p in usual - numbers[index] if p < len(rows[index]) and rows[index][p]]
-        return 2 * len(words) > len(usual) and (len(rows[index]) > 1 or _filled_width(rows[full]) == 1)
+        return 2 * len(words) > len(usual) if len(rows[index]) > 1 else bool(words) and is_narrow
 
     def merit(index: int) -> tuple[bool, int]:
         return any(names_labels(cell) or names_rows(cell) for cell in rows[index]), len(set(rows[index]) - {""})
@@ -93,18 +101,26 @@ def _start_and_header(
     # A first row of data with a fault in it is still data, so that the fault is named.
     below = range(headers[-1] + 1 if headers else 0, full + 1)
     start = next(i for i in below if (headers and numbers[i] & usual) or 2 * len(numbers[i] & usual) > len(usual))
+    if not headers and _is_header_of_numbers(rows[start], rows[start + 1 :]):
+        return start + 1, rows[start]
     return start, rows[max(headers, key=merit)] if headers else None
 
 
 def _is_header_of_numbers(row: Row, below: Sequence[Row]) -> bool:
     """Such as pandas writes for columns that were never named: 0, 1, 2."""
-    named = [cell for cell in row if names_rows(cell) or names_labels(cell)]
-    if any(all(cell not in other for other in below) for cell in named) and len(below) > 1 and len(row) > 4:
+    words = {position: cell for position, cell in enumerate(row) if cell[:1].isalpha() and not marks_of(cell)}
+    under = below[0] if below else []
+    named = [
+        cell
+        for position, cell in words.items()
+        if names_labels(cell) or (names_rows(cell) and any(map(str.isdigit, "".join(under[position : position + 1]))))
+    ]
+    if len(row) > 4 and any(all(cell not in other for other in below) for cell in named):
         return True
-    numbers = [cell for cell in row if cell and cell not in named]
-    if numbers != list(map(str, range(len(numbers)))):
+    numbers = [cell for position, cell in enumerate(row) if cell and position not in words]
+    if not numbers or numbers != list(map(str, range(len(numbers)))):
         return False
-    has_fractions = bool(certain_marks(cell for other in below for cell in other[:_CELLS_JUDGED]))
+    has_fractions = any(len(marks_of(cell)) == 1 for other in below for cell in other[:_CELLS_JUDGED])
     return len(numbers) >= 8 or has_fractions or bool(named) or not row[0]
 
 

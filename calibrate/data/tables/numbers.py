@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Iterable
 
 _SPECIAL = r"[-+]?(?:nan|inf|infinity)"
 _GRAMMARS = {
@@ -14,17 +13,16 @@ _GRAMMARS = {
     )
     for mark, group in (".,", ",.")
 }
+_USUAL = re.compile(r"-?\d+(\.(?:\d\d?|\d{4,})(?:e[-+]\d+)?)?")  # only for speed
 _NEGATIVE = re.compile(r"\(([\d.,' ]+)\)|([\d.,' ]+)-")
 
 
 def marks_of(cell: str) -> str:
     """The decimal marks with which the cell is a number: none, one, or both as in 12 and 1,234."""
+    if usual := _USUAL.fullmatch(cell):
+        return "." if usual[1] else ".,"
     text = _plain(cell)
     return "".join(mark for mark, grammar in _GRAMMARS.items() if grammar.fullmatch(text))
-
-
-def certain_marks(cells: Iterable[str]) -> set[str]:
-    return {marks for marks in map(marks_of, cells) if len(marks) == 1}
 
 
 def to_number(cell: object, mark: str) -> float:

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from struct import Struct
 from typing import Any, Literal, NamedTuple
 
+from qtools.errors import QtoolsError
+
 Kind = Literal["scalar", "string", "numbers", "table", "tables", "union"]
 
 _UNION_ENUMS = {
@@ -40,11 +42,26 @@ class Layout:
 
 
 def learn_layout(api: Any, table: str, renamed: dict[str, str]) -> Layout:
-    record = getattr(api, table + "T")
-    defaults = vars(record())
-    fields = [_learn_field(getattr(api, table), name)._replace(name=renamed.get(name, name)) for name in defaults]
+    try:
+        record = getattr(api, table + "T")
+        defaults = vars(record())
+        fields = [_learn_field(getattr(api, table), name)._replace(name=renamed.get(name, name)) for name in defaults]
+    except Exception as error:  # code that we do not know can raise anything
+        raise unknown_generated_code(api, f"{table}: {error}") from None
+    slots = [field.slot for field in fields]
+    if slots != sorted(set(slots)) or len(fields) < sum(name.endswith("IsNone") for name in dir(getattr(api, table))):
+        raise unknown_generated_code(api, f"{table}: its fields and their accessors disagree")
     return Layout(
         record, {f.name: f for f in fields}, dict(zip((f.name for f in fields), defaults.values(), strict=True))
+    )
+
+
+def unknown_generated_code(api: Any, cause: str) -> QtoolsError:
+    is_litert = getattr(api, "__name__", "").startswith("ai_edge_litert")
+    package, known = ("ai-edge-litert", "2.4.1") if is_litert else ("circle-schema", "0.10.1")
+    return QtoolsError(
+        f"The installed {package} describes the model format in a way that this qtools does not know ({cause}). "
+        f"Update qtools, or run: pip install '{package}=={known}'"
     )
 
 

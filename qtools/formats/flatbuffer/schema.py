@@ -6,7 +6,7 @@ from functools import cache, cached_property
 from typing import Any
 
 from qtools.errors import InputError
-from qtools.formats.flatbuffer.layout import Field, Layout, learn_layout
+from qtools.formats.flatbuffer.layout import Field, Layout, learn_layout, unknown_generated_code
 
 # Operators whose options table is not named after them.
 _OPTIONS_TABLES = {
@@ -18,6 +18,8 @@ _OPTIONS_TABLES = {
     "L2_NORMALIZATION": "L2NormOptions",
     "CONV_3D_TRANSPOSE": "Conv3DOptions",
 }
+# Fixed for ever by the format. An enum that is generated in some new way would otherwise seem empty.
+_LANDMARKS = {"BuiltinOperator": ("CONV_2D", 3), "BuiltinOptions": ("Conv2DOptions", 1), "TensorType": ("INT8", 9)}
 # Fields of a quantization's details that hold a tensor's index in the file, and the tensor itself in a `Model`.
 TENSOR_FIELDS = ("scales", "zeroPoints")
 
@@ -35,6 +37,9 @@ class Schema:
         self.layout = cache(self._layout)
         self.values = cache(self._values)
         self.names = cache(self._names)
+        for enum, (name, value) in _LANDMARKS.items():
+            if self.values(enum).get(name) != value:
+                raise unknown_generated_code(self.api, f"{enum}.{name} is not {value}")
 
     def _layout(self, table: str) -> Layout:
         layout = learn_layout(self.api, table, self.renamed)

@@ -11,6 +11,26 @@ def model_of(**inputs):
     return signatures_of(serving_default=inputs)
 
 
+def classifier(dims, classes, names=None):
+    model = model_of(x=dims)
+    model.graphs[0].outputs.append(Tensor("scores", "float32", (1, classes)))
+    model.attached_files = {"labels.txt": "\n".join(names).encode()} if names else {}
+    return model
+
+
+def place(path):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def assert_twins(source, clean, model, **options):
+    """The same bytes reach the model from both. Returns the source's samples."""
+    samples = load_samples(source, model, **options)
+    ours, theirs = ([(x.shape, x.dtype, x.tobytes()) for x in fed(s)] for s in (samples, load_samples(clean, model)))
+    assert ours == theirs
+    return samples
+
+
 def signatures_of(**signatures):
     model = Model([])
     for index, (key, inputs) in enumerate(signatures.items()):

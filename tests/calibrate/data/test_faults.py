@@ -3,6 +3,7 @@ import os
 import zipfile
 
 import numpy as np
+import pandas as pd
 import pytest
 from PIL import Image
 
@@ -60,8 +61,11 @@ def test_inputs_must_agree_in_number():
 def test_wrong_paths(tmp_path):
     (tmp_path / "d.doc").write_text("1,2,3")
     (tmp_path / "empty.npz").touch()
-    os.mkfifo(tmp_path / "pipe")
-    for name, message in {"none": "No such file", "d.doc": "not an .npz", "empty.npz": "empty", "pipe": "pipe"}.items():
+    faults = {"none": "Check the path", "d.doc": "not an .npz", "empty.npz": "empty"}
+    if hasattr(os, "mkfifo"):
+        os.mkfifo(tmp_path / "pipe")
+        faults["pipe"] = "pipe"
+    for name, message in faults.items():
         with pytest.raises(InputError, match=f"{name}.* {message}"):
             load_samples(tmp_path / name, IMAGE)
 
@@ -117,7 +121,7 @@ def test_a_file_that_shrinks_or_goes_between_passes(tmp_path):
     with pytest.raises(InputError, match="truncated"):
         fed(samples)
     (tmp_path / "d.npy").unlink()
-    with pytest.raises(InputError, match="No such file"):
+    with pytest.raises(InputError, match="Check the path"):
         fed(samples)
 
 
@@ -138,6 +142,10 @@ SAVERS = {
     "compressed.npz": lambda path: np.savez_compressed(path, x=X[:2], labels=[0, 1]),
     "a.png": lambda path: Image.fromarray((X[0] * 50).astype(np.uint8)).save(path),
     "a.jpg": lambda path: Image.fromarray((X[0] * 50).astype(np.uint8)).save(path),
+    "a.csv": lambda path: np.savetxt(path, X.reshape(7, -1)[:3], fmt="%.2f", delimiter=",", header="a title"),
+    "a.parquet": lambda path: (
+        pytest.importorskip("pyarrow") and pd.DataFrame({"x": list(X.reshape(7, -1))}).to_parquet(path)
+    ),
     "input_0.pb": save_pb,
     "plain.h5": save_hdf5,
     "chunked.h5": lambda path: save_hdf5(path, compression="gzip"),

@@ -1,3 +1,5 @@
+from contextlib import suppress
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -5,17 +7,12 @@ from PIL import Image
 
 from calibrate.data import load_samples
 from qtools.errors import InputError
-from tests.calibrate.data.support import fed, joined, model_of, noise, signatures_of
+from tests.calibrate.data.support import assert_twins, fed, joined, model_of, noise, place, signatures_of
 
 X = noise(12, 5, 6, 3)
 IMAGE = model_of(x=(1, 5, 6, 3))
 PIXELS = np.random.default_rng(0).integers(0, 256, (5, 6, 3), np.uint8)
 GREY = PIXELS[..., 0]
-
-
-def place(path):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return path
 
 
 @pytest.mark.parametrize(
@@ -27,7 +24,8 @@ def test_files_in_natural_order_among_strays(tmp_path, suffix, save):
         save(tmp_path / f"sample {number}.{suffix}", x[None] if number % 2 else x)
     for stray in (".DS_Store", f"._sample 1.{suffix}", "Thumbs.db", "labels.txt", f"__MACOSX/a.{suffix}"):
         place(tmp_path / stray).write_bytes(b"stray")
-    (tmp_path / "loop").symlink_to(tmp_path)
+    with suppress(OSError):  # Windows may not allow links
+        (tmp_path / "loop").symlink_to(tmp_path)
     np.save(tmp_path / "labels.npy", np.arange(12))
     samples = load_samples(tmp_path, IMAGE, limit=11)
     assert_array_equal(np.concatenate(fed(samples)), X[:11])
@@ -144,3 +142,34 @@ def test_image_faults(tmp_path):
         joined(tmp_path, IMAGE)
     with pytest.raises(InputError, match="is not an image"):
         joined(tmp_path, model_of(x=(1, 16)))
+
+
+def test_crop_letterbox_and_bgr(tmp_path):
+    wide = np.random.default_rng(1).integers(1, 256, (5, 10, 3), np.uint8)
+    Image.fromarray(wide).save(tmp_path / "a.png")
+    assert_twins(tmp_path, wide[:, 2:8], IMAGE, resize="crop")
+    assert_twins(tmp_path, wide[:, 2:8, ::-1], IMAGE, resize="crop", bgr=True)
+    assert_twins(tmp_path, np.pad(wide, [(2, 2), (0, 0), (0, 0)]), model_of(x=(1, 9, 10, 3)), resize="letterbox")
+    assert_twins(tmp_path, wide.transpose(2, 0, 1)[::-1], model_of(x=(1, 3, 5, 10)), bgr=True)
+    Image.new("RGB", (900, 1), "white").save(tmp_path / "a.png")
+    assert joined(tmp_path, IMAGE, resize="letterbox")[0, :, 0, 0].tolist() == [0, 0, 255, 0, 0]
+    assert "--bgr applies to image files only" in load_samples(X, IMAGE, bgr=True).warnings[0]
+    with pytest.raises(InputError, match="Choose from: stretch, crop, letterbox"):
+        load_samples(tmp_path, IMAGE, resize="pad")
+
+
+@pytest.mark.parametrize(("dtype", "factor"), [(np.int32, 1), (np.int32, 257), (np.uint16, 257)])
+def test_deep_tiffs(tmp_path, dtype, factor):
+    Image.fromarray(GREY.astype(dtype) * factor).save(tmp_path / "a.tif")
+    assert_twins(tmp_path, GREY, model_of(x=(1, 5, 6, 1)))
+
+
+def test_skipped_files_are_counted(tmp_path):
+    for number in range(3):
+        np.save(tmp_path / f"{number}.npy", X[number])
+    (tmp_path / "labels.csv").write_text("0,1")
+    samples = assert_twins(tmp_path, X[:3], IMAGE)
+    assert (samples.warnings, "Skipped 1 more (1 .csv), such as labels.csv" in samples.notes[0]) == ([], True)
+    for number in range(36):
+        (tmp_path / f"{number}.mat").touch()
+    assert "has 3 data files. Skipped 37 more (36 .mat, 1 .csv)" in load_samples(tmp_path, IMAGE).warnings[0]

@@ -49,7 +49,7 @@ def test_ten_times_the_samples_take_no_more_memory_than_a_few(tmp_path, kind):
     assert peaks[1] - peaks[0] < 10 * data[0].nbytes
 
 
-@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.parametrize("kind", KINDS)
 def test_threads_and_forks_read_at_once(tmp_path, kind):
     source, data = source_of(kind, tmp_path, 24)
@@ -94,6 +94,7 @@ def test_compressed_data_is_inflated_once_a_process(tmp_path, monkeypatch):
     assert calls == [6, 6]
 
 
+@pytest.mark.skipif(not Path("/dev/fd").is_dir(), reason="needs /dev/fd")
 def test_the_temporary_file_goes_away():
     gc.collect()
     before = len(list(Path("/dev/fd").iterdir()))

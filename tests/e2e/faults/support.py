@@ -1,5 +1,6 @@
 """Small models on disk, and ways to watch a process and its children."""
 
+import os
 import subprocess
 import sys
 import time
@@ -13,7 +14,7 @@ from qtools.formats import write_model
 from tests.calibrate.rules.cases import RELU, loop, model_of
 from tests.support import ROOT, Builder
 
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc and fork")
+linux_only = pytest.mark.skipif(sys.platform != "linux" or not hasattr(os, "fork"), reason="needs /proc and fork")
 EARLIER = b"an earlier output"
 
 
