@@ -21,6 +21,9 @@ def add_data_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--class-names", type=Path, metavar="FILE", help="one a line, in the order of the model's scores"
     )
+    group.add_argument(
+        "--tokenizer", metavar="FILE.json", help="for a language model: DATA is text, to split with this"
+    )
     group.add_argument("--jobs", type=int, metavar="N", help="local workers (default: one for each available core)")
     group.add_argument("--scheduler", metavar="ADDRESS", help="run the samples on this Dask cluster")
 

@@ -34,6 +34,9 @@ class Group:
 class Samples:
     """Samples, signature by signature, read on demand. Safe to share between threads, to fork and to pickle."""
 
+    are_alike = False  # whether every signature sees the same kind of values
+    shared_inputs: frozenset[str] = frozenset()  # tensors whose one array serves many samples
+
     def __init__(
         self,
         groups: Sequence[Group],
