@@ -1,4 +1,4 @@
-"""CPU time and memory to load CSV data, as the rows or files grow tenfold. Each size has a process of its own.
+"""CPU time and memory to load CSV data, as the rows or files grow tenfold. The best of a few fresh processes.
 
 python -m benchmarks.tables
 """
@@ -23,13 +23,10 @@ ROUNDS = 3
 
 
 def load(path: Path, dims: tuple[int, ...]) -> tuple[float, float]:
-    """The least CPU time of a few rounds, without imports, and the peak memory in MiB."""
-    model, seconds = Model([Graph([Tensor("x", "float32", dims)], [], [])]), []
-    for _ in range(ROUNDS):
-        start = time.process_time()
-        load_samples(path, model)
-        seconds.append(time.process_time() - start)
-    return min(seconds), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    """CPU time, without imports, and the process's peak memory in MiB."""
+    start = time.process_time()
+    load_samples(path, Model([Graph([Tensor("x", "float32", dims)], [], [])]))
+    return time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
 def write(path: Path, rows: int, columns: int, **options: str) -> None:
@@ -64,7 +61,7 @@ def main() -> None:
                         (path / f"{number}.csv").write_bytes(content)
                 else:
                     write(path, count, columns, **options)
-                seconds, mebibytes = pool.submit(load, path, dims).result()
+                seconds, mebibytes = min(pool.submit(load, path, dims).result() for _ in range(ROUNDS))
                 growth = f"{seconds / before:.1f}" if before else ""
                 print(f"| {name} | {count:,} | {seconds:.2f} | {growth} | {mebibytes:.0f} |", flush=True)
                 before = seconds

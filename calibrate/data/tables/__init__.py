@@ -41,7 +41,7 @@ class Tables:
     def cut(self, table: Table) -> tuple[Array, dict[str, Array]]:
         """The samples along the first axis, and what may be their labels, by a name for each."""
         fed, labels = self._columns(table)
-        values, window = table.values(fed), self._window(len(table.cells), len(fed))
+        values, window = table.values(fed, self.item), self._window(len(table.cells), len(fed))
         assert window
         count, rest = divmod(len(values), window.rows)
         if not count:
@@ -55,7 +55,7 @@ class Tables:
         windows = windows.transpose(0, 2, 1) if window.transposed else windows
         shape = (-1,) if self.item.dims == (-1,) else self.item.row
         offers = {f"The labels in column {table.label(p)}": _commonest(_labels(table, p), window.rows) for p in labels}
-        return np.ascontiguousarray(windows).reshape(count, *shape), offers
+        return windows.reshape(count, *shape), offers
 
     def remarks(self) -> Iterator[tuple[str, bool]]:
         """Each with whether it is a warning."""
@@ -136,7 +136,7 @@ def gather_table(table: Table, gathered: Gathered) -> None:
             item: [p for p, name in enumerate(table.names or []) if folded(name) == folded(item.name)]
             for item in entry.required
         }
-        gathered.add_arrays({item.name: table.values(columns) for item, columns in fed.items()})
+        gathered.add_arrays({item.name: table.values(columns, item) for item, columns in fed.items()})
         labels = label_columns(table, [position for columns in fed.values() for position in columns])
         offers = {f"The labels in column {table.label(p)}": _labels(table, p) for p in labels}
     else:
@@ -148,8 +148,9 @@ def gather_table(table: Table, gathered: Gathered) -> None:
 
 
 def _labels(table: Table, position: int) -> Array:
-    numbers = table.numbers[:, position]
-    return numbers if np.isfinite(numbers).all() else np.array([text[:200] for text in table.text(position)])
+    if position in table.numeric and np.isfinite(numbers := table.numbers(position)).all():
+        return numbers
+    return np.array([text[:200] for text in table.text(position)])
 
 
 def _commonest(labels: Array, rows: int) -> Array:

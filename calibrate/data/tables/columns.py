@@ -34,7 +34,7 @@ def choose_columns(table: Table, given: Columns, fits: Callable[[int], bool], cl
             return Choice(fed, label_columns(table, fed))
     guesses = [guess for guess in _guesses(table, features, classes) if fits(len(guess.fed))]
     # Of two ends that could be classes, one that never changes is a blank pixel.
-    varied = [guess for guess in guesses if all(np.ptp(table.numbers[:, position]) for position in guess.labels)]
+    varied = [guess for guess in guesses if all(np.ptp(table.numbers(position)) for position in guess.labels)]
     if len({tuple(guess.fed) for guess in varied or guesses}) != 1:
         return None
     guess = (varied or guesses)[0]
@@ -110,11 +110,11 @@ def _named_labels(table: Table) -> list[int]:
 
 def _guesses(table: Table, features: list[int], classes: Classes) -> Iterator[Choice]:
     """Without a first column that only rises, or a column of classes at either end, or both."""
-    rises = len(features) > 1 and len(table.cells) > 2 and (np.diff(table.numbers[:, features[0]]) > 0).all()
+    rises = len(features) > 1 and len(table.cells) > 2 and (np.diff(table.numbers(features[0])) > 0).all()
     for rest in [features[1:], features] if rises else [features]:
         if rest is not features:
             yield Choice(rest, [])
         if len(rest) > 1 and not _named_labels(table):
             for label, fed in (rest[0], rest[1:]), (rest[-1], rest[:-1]):
-                if classes.could_be(table.numbers[:, label]):
+                if classes.could_be(table.numbers(label)):
                     yield Choice(fed, [label])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -80,7 +81,10 @@ def _check_cells(where: str, count: int) -> None:
 def _read_text(path: Path, where: str) -> Table:
     import pandas as pd
 
-    with path.open(encoding="utf-8-sig", errors="backslashreplace") as file:
+    with (
+        path.open(encoding="utf-8-sig", errors="backslashreplace") as file,
+        warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning),
+    ):
         lines: list[str] = []
         for line in itertools.islice(file, _MOST_LINES):
             lines.append(line)
@@ -101,7 +105,6 @@ def _read_text(path: Path, where: str) -> Table:
                 skip_blank_lines=False,  # so that rows keep their numbers
                 keep_default_na=False,  # a class may be called None
                 na_values=[""],
-                low_memory=False,
             )
         except pd.errors.ParserError as error:
             cause = str(error).rpartition("error: ")[2].strip()
@@ -111,22 +114,30 @@ def _read_text(path: Path, where: str) -> Table:
             ) from None
     _check_cells(where, cells.size)
     cells.index += layout.skipped_lines + 1
-    return Table(where, cells.dropna(how="all"), layout.names, layout.decimal, [layout.doubt] if layout.doubt else [])
+    is_blank = cells.isna().to_numpy().all(axis=1)
+    return Table(
+        where,
+        cells[~is_blank] if is_blank.any() else cells,
+        layout.names,
+        layout.decimal,
+        [layout.doubt] if layout.doubt else [],
+    )
 
 
 def _without_footer(table: Table) -> Table:
     """Without last lines that hold no numbers, and a row of totals or means."""
-    numbers = table.numbers[:, table.numeric]
-    end = int(np.flatnonzero(~np.isnan(numbers).all(axis=1)).max(initial=len(numbers) * (not numbers.size) - 1)) + 1
+    columns = [table.numbers(position) for position in table.numeric]
+    end = len(table.cells)
+    while end and all(np.isnan(column[end - 1]) for column in columns):
+        end -= 1
     if end > 2:
-        above, last = numbers[: end - 1], numbers[end - 1]
         with np.errstate(all="ignore"):
-            sums = above.sum(axis=0)
-            agrees = (np.isclose(last, sums, rtol=1e-4) | np.isclose(last, sums / len(above), rtol=1e-4)) & (last != 0)
+            sums, last = np.array([(column[: end - 1].sum(), column[end - 1]) for column in columns]).T
+            agrees = (np.isclose(last, sums, rtol=1e-4) | np.isclose(last, sums / (end - 1), rtol=1e-4)) & (last != 0)
         if 2 * agrees.sum() >= max(np.count_nonzero(np.nan_to_num(last)), 1) and _has_caption(table, end - 1):
             table.notes.append(f"Left out row {table.cells.index[end - 1]} of {table.where}, which sums up the others.")
             end -= 1
-    return table if end in (0, len(numbers)) else replace(table, cells=table.cells.iloc[:end])
+    return table if end in (0, len(table.cells)) else replace(table, cells=table.cells.iloc[:end])
 
 
 def _has_caption(table: Table, row: int) -> bool:

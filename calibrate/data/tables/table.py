@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from calibrate.data.inputs import Input
 from calibrate.data.names import LABEL_WORDS, words
 from calibrate.data.tables.numbers import marks_of, to_number
 from qtools.dtypes import Array
@@ -46,35 +47,42 @@ class Table:
     @cached_property
     def numeric(self) -> list[int]:
         """The columns that hold mostly numbers."""
-        filled = self.cells.notna().any().tolist()
+        filled = self.cells.notna().to_numpy().any(axis=0, keepdims=True).ravel()
         return [
             position
             for position, dtype in enumerate(self.cells.dtypes)
             if filled[position] and (dtype.kind in "biuf" or self._is_mostly_numbers(position))
         ]
 
-    @cached_property
-    def numbers(self) -> Array:
-        """[rows, columns], with NaN where a cell is no number."""
-        values = np.full(self.cells.shape, np.nan)
-        typed = np.array([dtype.kind in "biuf" for dtype in self.cells.dtypes])
-        values[:, typed] = self.cells.loc[:, typed].to_numpy(np.float64, na_value=np.nan)
-        for position in (position for position in self.numeric if not typed[position]):
-            values[:, position] = [to_number(cell, self.decimal) for cell in self.cells[position].tolist()]
-        return values
-
-    def values(self, columns: list[int]) -> Array:
-        """Whole numbers come as integers, as they would in an array."""
-        values = self.numbers[:, columns]
-        if not (finite := np.isfinite(values)).all():
-            row, column = divmod(int(finite.argmin()), len(columns))
-            text = self.text(columns[column])[row]
-            cause = f"holds '{printable(shorten(text, 40))}', which is not a finite number" if text else "is empty"
-            raise InputError(
-                f"{self.where}: row {self.cells.index[row]}, column {self.label(columns[column])} {cause}. "
-                "Correct the cell, or remove the row."
+    def numbers(self, position: int) -> Array:
+        """A column, with NaN where a cell is no number."""
+        column = self.cells[position]
+        if column.dtype.kind in "biuf":
+            return (
+                column.to_numpy(np.float64)
+                if isinstance(column.dtype, np.dtype)
+                else column.to_numpy(np.float64, na_value=np.nan)
             )
-        is_whole = np.array_equal(values, np.rint(values)) and np.abs(values).max() < 2**53
+        # pandas types each run of rows by itself, so some cells are numbers already.
+        return np.array(
+            [cell if isinstance(cell, float) else to_number(cell, self.decimal) for cell in column.tolist()]
+        )
+
+    def values(self, columns: list[int], item: Input) -> Array:
+        """[rows, columns]. Whole numbers come as integers, as they would in an array."""
+        values = np.empty((len(self.cells), len(columns)), np.float32 if item.dtype.kind == "f" else np.float64, "F")
+        is_whole = True
+        for position, column in zip(columns, values.T, strict=True):
+            with np.errstate(over="ignore"):
+                column[:] = self.numbers(position)
+            if not (finite := np.isfinite(column)).all():
+                text = printable(shorten(self.text(position)[row := int(finite.argmin())], 40))
+                cause = f"holds '{text}', which is not a finite {values.dtype} number" if text else "is empty"
+                raise InputError(
+                    f"{self.where}: row {self.cells.index[row]}, column {self.label(position)} {cause}. "
+                    "Correct the cell, or remove the row."
+                )
+            is_whole = is_whole and np.array_equal(column, np.rint(column.clip(-(2**53), 2**53)))
         return values.astype(np.int64) if is_whole else values
 
     def text(self, position: int) -> list[str]:

@@ -190,3 +190,13 @@ def test_columns_named_after_several_inputs(tmp_path):
     samples = load_samples(saved(tmp_path, CLEAN), model_of(az=(1, 1), ax=(1,)))
     assert np.ravel(fed(samples, "az:0")).tolist() == X[:, 2].tolist()
     assert np.ravel(fed(samples, "ax:0")).tolist() == X[:, 0].tolist()
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_form_that_first_shows_far_down(tmp_path):
+    text = "0,5;1;2,25\n" * 300_000 + "1.234,5;\u22121;3\n"
+    samples = load_samples(saved(tmp_path, text), MODEL)
+    assert [sample.feed["x:0"].tolist() for sample in samples.read([0, 300_000])] == [
+        [[0.5, 1, 2.25]],
+        [[1234.5, -1, 3]],
+    ]
