@@ -47,7 +47,7 @@ def gather_files(root: Path, files: Sequence[str], gathered: Gathered, labels: S
     if kind == ".pb":
         gather_test_sets(root, files, gathered)
         return
-    chosen = _choose(files, gathered)
+    chosen = _choose(files, gathered, is_by_class=bool(labels) or lie_in_several_folders(files))
     if kind == ".npz":
         counts = _add_archives(root, [files[index] for index in chosen], gathered)
     else:
@@ -138,9 +138,9 @@ def lie_in_several_folders(files: Sequence[str]) -> bool:
     return len({file.rpartition("/")[0] for file in files}) > 1
 
 
-def _choose(files: Sequence[str], gathered: Gathered) -> list[int]:
-    """Sub-folders are often classes, so a limit takes from them all."""
-    if gathered.limit is None or gathered.settings.in_order or not lie_in_several_folders(files):
+def _choose(files: Sequence[str], gathered: Gathered, *, is_by_class: bool) -> list[int]:
+    """Of files that may be sorted by class, a limit takes from all."""
+    if gathered.limit is None or gathered.settings.in_order or not is_by_class:
         return list(range(len(files)))
     gathered.spread()
     if gathered.extras or len(gathered.entries) > 1:  # labels go by the full count, and signatures by the file

@@ -12,28 +12,39 @@ from calibrate.data.gather import Gathered
 from calibrate.data.labels import Offer
 from calibrate.data.limits import MAX_LIST_BYTES, check_file_size
 from calibrate.data.stored import reading
+from calibrate.data.tables.numbers import marks_of
 from qtools.errors import InputError
 from qtools.text import counted, printable, shorten
 
+_LINES_JUDGED = 10
+_BREAKS = r'[\s,;"]+'
 _FIELD = re.compile(r'"([^"]*)"|([^\s,;]+)')
 _LABELLED = re.compile(r'"?(.+\.\w+)"?[\s,;]+"?([^\s,;"][^"]*)"?')
 
 
 def lists_files(start: bytes) -> bool:
-    """Whether text that starts so is such a list."""
+    """Whether text that starts so is such a list. A table may name a file too, in its title or in each row."""
     lines = [line for _, line in _lines(start)]
-    return any(kind_of(word) for line in lines[:2] for word in re.split(r'[\s,;"]+', line))
+    return any(map(_names_files, lines[:-1][:_LINES_JUDGED][-1:] + lines[-1:] * (len(lines) <= 2)))
+
+
+def _names_files(line: str) -> bool:
+    words = re.split(_BREAKS, line)
+    numbers = [word for word in words if marks_of(word)]
+    return any(map(kind_of, words)) and len(numbers) <= 2 and all(map(str.isdigit, numbers))
 
 
 def gather_list(path: Path, gathered: Gathered) -> None:
     with reading(path):
         check_file_size(gathered.where, path.stat().st_size, MAX_LIST_BYTES, "List fewer files.")
         lines = _lines(path.read_bytes())
-    if not lists_files(os.fsencode(lines[0][1])):  # a header
+    if not any(map(kind_of, re.split(_BREAKS, lines[0][1]))):  # a header
         del lines[0]
     entry = gathered.entries[0]
     inputs = entry.required or entry.inputs
     rows = [_row(line, len(inputs), path.parent, f"{gathered.where}, line {number}") for number, line in lines]
+    if len({len(files) for files, _ in rows}) > 1:
+        raise InputError(f"{gathered.where} mixes .npz files with other kinds. Keep one kind.")
     labels = [label for _, label in rows] if any(label for _, label in rows) else []
     if len(rows[0][0]) == 1:
         gather_files(path.parent, [files[0] for files, _ in rows], gathered, labels)
@@ -52,7 +63,7 @@ def _lines(content: bytes) -> list[tuple[int, str]]:
 def _row(line: str, inputs: int, folder: Path, where: str) -> tuple[list[str], str]:
     """The line's files and its label. A lone path may have spaces; among several, it needs quotes for that."""
     fields = [quoted or bare for quoted, bare in _FIELD.findall(line)]
-    if inputs > 1 and kind_of(fields[0]) != ".npz":
+    if inputs > 1 and ".npz" not in map(kind_of, fields):
         if len(fields) - inputs not in (0, 1):
             raise InputError(
                 f"{where} has {counted(len(fields), 'path')}, but the model has {inputs} inputs. "

@@ -51,13 +51,14 @@ class Classes:
             and (values[0] == -1 or np.isclose(values.sum(), 1))
         ):
             return (labels > 0.5).astype(np.int64), None  # two classes as -1 and 1, or smoothed
-        if odd := [value for value in values[:1000].tolist() if not value.is_integer()]:
+        if len(odd := values[values != np.rint(values).clip(-(2**53), 2**53)]):
             raise Unusable(f"hold values such as {odd[0]:g}, which are no classes. Give each sample's class index.")
         low, high = int(values[0]), int(values[-1])
         if low >= 0 and high < max(self.counts, default=high + 1):
-            lacks_zero = low == 1 and len(labels) >= _TELLING_ROWS * max(self.counts, default=len(labels))
+            is_telling = len(labels) >= _TELLING_ROWS * max(self.counts, default=len(labels))
+            lacks_zero = low == 1 and (is_telling or high in self.counts)
             doubt = "have no 0, but are read as counted from 0. If they count from 1, subtract 1."
-            return labels.astype(np.int64), doubt if lacks_zero and self.counts else None
+            return labels.astype(np.int64), doubt if lacks_zero else None
         if set(map(str, values.astype(np.int64))) <= set(self.names):
             return self.indices(labels.astype(np.int64).astype(str))
         if low >= 1 and high in self.counts:

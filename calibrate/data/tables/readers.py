@@ -114,10 +114,10 @@ def _read_text(path: Path, where: str) -> Table:
             ) from None
     _check_cells(where, cells.size)
     cells.index += layout.skipped_lines + 1
-    is_blank = cells.isna().to_numpy().all(axis=1)
+    is_blank = np.asarray(cells.isna().to_numpy().all(axis=1))
     return Table(
         where,
-        cells[~is_blank] if is_blank.any() else cells,
+        cells.iloc[np.flatnonzero(~is_blank)] if is_blank.any() else cells,
         layout.names,
         layout.decimal,
         [layout.doubt] if layout.doubt else [],

@@ -200,3 +200,8 @@ def test_a_form_that_first_shows_far_down(tmp_path):
         [[0.5, 1, 2.25]],
         [[1234.5, -1, 3]],
     ]
+
+
+def test_a_table_that_names_files_is_no_list(tmp_path):
+    assert_twins(saved(tmp_path, "Exported from run.csv\n" + CLEAN), X, MODEL)
+    assert_twins(saved(tmp_path, CLEAN.replace("time", "file").replace(" 10:00:0", ".wav ")), X, MODEL)
