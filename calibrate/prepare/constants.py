@@ -10,6 +10,7 @@ from calibrate.rules.tflite import RESHAPES
 from qtools import dtypes
 from qtools.dtypes import Array
 from qtools.errors import InputError
+from qtools.formats import release_mapped_pages
 from qtools.graph import Model, Op
 from qtools.graph.sparsity import densify
 from qtools.text import counted
@@ -96,6 +97,8 @@ def check_weights(model: Model) -> None:
             if not (tensor.is_constant and tensor.dtype == "float32" and tensor.size):
                 continue
             ends = np.array([tensor.values.min(), tensor.values.max()])
+            if tensor.size > 1 << 20:
+                release_mapped_pages()
             if np.isnan(ends).any() or (weighted and np.isinf(ends).any()):
                 raise InputError(
                     f"The constant {tensor.name!r} of {op.kind} holds {'NaN' if np.isnan(ends).any() else 'infinity'}. "

@@ -47,7 +47,7 @@ class MicroSession:
                 self.interpreter.reset()
             for position, tensor in enumerate(self.graph.inputs):
                 self.interpreter.set_input(feed[tensor.name], position)
-            with time_limit(holds_gil=True):
+            with time_limit():
                 self.interpreter.invoke()
             values = [self.interpreter.get_output(position) for position in range(len(self.graph.outputs))]
         return [read(position, value) if read else value.copy() for position, value in enumerate(values)]

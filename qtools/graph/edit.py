@@ -42,6 +42,13 @@ def shared_constants(model: Model) -> set[Tensor]:
     return {tensor for tensor in read if readers[id(tensor.data)] > 1}
 
 
+def constant_bytes(model: Model, dtype: str | None = None) -> int:
+    """Of one type or of all, each shared constant counted once."""
+    return sum(
+        {id(t.data): len(t.data) for t in model.tensors() if t.data is not None and dtype in (None, t.dtype)}.values()
+    )
+
+
 def substitute(model: Model, replacements: Mapping[Tensor, Tensor]) -> None:
     """Make every reader of each key (operators, graph outputs, signatures) read its value."""
     for graph in model.graphs:
