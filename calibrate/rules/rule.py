@@ -140,6 +140,7 @@ class Table:
     unusable: Mapping[str, Unusable] = field(default_factory=dict)
     channel_axis: Callable[[int], int] = lambda rank: rank - 1  # of an activation of that rank
     conversions: frozenset[str] = frozenset({"CAST", "QUANTIZE", "DEQUANTIZE"})  # never counted as float operators
+    lacks: Callable[[Op], str | None] = lambda op: None  # why the runtime cannot run it as it is: "has no kernel..."
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Rules hold lambdas, so another process is sent the table's name."""

@@ -34,11 +34,12 @@ def _rules() -> dict[str, Rule]:
     return rules | tflm.only_int8(RULES, (*_NPU_ONLY_INT8, "PRELU"))
 
 
-TABLE = Table("Ethos-U with TFLite Micro", f"{__name__}:TABLE", _rules(), tflm.TABLE.unusable)
+TABLE = Table("Ethos-U with TFLite Micro", f"{__name__}:TABLE", _rules(), tflm.TABLE.unusable, lacks=tflm.TABLE.lacks)
 
 
 class EthosU(Target):
     name, table, is_micro, has_npu = "ethos-u", TABLE, True, True
+    avoids = LEFT_ON_CPU
 
     def verify(self, content: bytes, workers: Workers) -> Verification:
         model = read_model(content)

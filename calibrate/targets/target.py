@@ -20,6 +20,7 @@ class Target:
     table: ClassVar[Table]
     is_micro: ClassVar[bool] = False  # it runs TFLite Micro: fixed shapes, and by default an integer interface
     has_npu: ClassVar[bool] = False
+    avoids: ClassVar[frozenset[str]] = frozenset()  # operators that it runs, but more slowly than their equivalents
 
     @property
     def runtime(self) -> str | None:

@@ -6,7 +6,7 @@ from functools import partial
 from importlib.util import find_spec
 
 from calibrate.rules.rule import ABORTS, INT8, INT16, REJECTED, SILENT, Limit, Rule, Scales, Table
-from calibrate.rules.tflite import RULES, UNUSABLE, classes, recurrent
+from calibrate.rules.tflite import RULES, UNUSABLE, classes, micro, recurrent
 from calibrate.runtime import open_session
 from calibrate.runtime.workers import Workers
 from calibrate.targets.target import Target, Verification, how_to_install
@@ -59,6 +59,7 @@ def _with_its_faults(kind: str, rule: Rule) -> Rule:
 def _rules() -> dict[str, Rule]:
     rules = {kind: _with_its_faults(kind, rule) for kind, rule in RULES.items() if kind not in _LACKS}
     rules |= only_int8(rules, _LACKS_INT16)
+    rules |= {kind: _limited(rules[kind], *limits) for kind, limits in micro.LIMITS.items() if kind in rules}
     lstm = "UNIDIRECTIONAL_SEQUENCE_LSTM"
     flat_logits = Limit(
         "fewer than 4,096 classes, or it aborts on flat logits", lambda op: classes(op) >= 4096, (INT8,)
@@ -83,6 +84,7 @@ TABLE = Table(
     f"{__name__}:TABLE",
     _rules(),
     {kind: replace(row, effect=_UNUSABLE_EFFECTS.get(kind, row.effect)) for kind, row in UNUSABLE.items()},
+    lacks=micro.lacks,
 )
 
 
