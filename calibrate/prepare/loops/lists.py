@@ -1,0 +1,114 @@
+"""The ways in which converters spell a loop's list of results, as one tensor that has a row set at each step."""
+
+import numpy as np
+
+from calibrate.rules.tflite import RESHAPES
+from qtools.errors import InputError
+from qtools.graph import Graph, Model, Op, Tensor
+from qtools.graph.edit import drop_dead_ops
+from qtools.graph.shaping import ShapedOps, dims, template
+from qtools.graph.splice import bypass, replace_ops
+from qtools.text import counted, shorten
+
+_FLEX, _LIST = "Flex", "FlexTensorList"
+
+
+def read_lists(model: Model) -> list[str]:
+    lists = sum(_read_tensor_list(model, graph, op) for graph in model.graphs for op in list(graph.ops))
+    spliced = 0
+    for graph in model.graphs:
+        producers = graph.producers()
+        updates = {op: ops for op in graph.ops if op.kind == "CONCATENATION" and (ops := _as_update(op, producers))}
+        if updates:
+            replace_ops(graph, updates)
+            drop_dead_ops(graph)
+            spliced += len(updates)
+    notes = [f"Read {counted(lists, 'TensorList')} as a plain tensor, so the result needs no Flex delegate."] * bool(lists)
+    return notes + [f"Rewrote {spliced} CONCATENATION that sets a row as DYNAMIC_UPDATE_SLICE."] * bool(spliced)
+
+
+def refuse_flex(model: Model) -> None:
+    kinds = sorted({shorten(op.label) for op in model.ops() if op.kind == "CUSTOM" and op.label.startswith(_FLEX)})
+    if any(kind.startswith(_LIST) for kind in kinds):
+        fix = "Export the recurrent layers with a batch size of 1 and a fixed length, as in keras.Input(shape, batch_size=1), and"
+    else:
+        fix = "Replace those layers by ones that TensorFlow Lite has, and"
+    if kinds:
+        raise InputError(
+            f"The model uses {', '.join(kinds)}, which only TensorFlow itself can run. {fix} convert without SELECT_TF_OPS."
+        )
+
+
+def _set_row(ops: ShapedOps, whole: Tensor, row: Tensor, index: Tensor) -> ShapedOps:
+    starts = ops.join([ops.reshape(index, (1,)), ops.integers([0] * (len(row.shape) - 1))][: len(row.shape)], 0)
+    return ops.give(ops.add("DYNAMIC_UPDATE_SLICE", whole, row, starts))
+
+
+def _as_update(op: Op, producers: dict[Tensor, Op]) -> ShapedOps | None:
+    """CONCATENATION of whole[:index], a row and whole[index + 1:]. Those slices have dynamic shapes."""
+    if len(op.inputs) != 3 or op.options.get("axis"):
+        return None
+    head, row, tail = producers.get(op.input(0)), op.input(1), producers.get(op.input(2))
+    if not (head and tail and head.kind == tail.kind == "SLICE" and head.input(0) is tail.input(0)):
+        return None
+
+    def is_all(tensor: Tensor, value: int) -> bool:
+        return tensor.is_constant and bool(np.all(tensor.values == value))
+
+    def first_entry(vector: Tensor, others: int) -> Tensor | None:
+        join = producers.get(vector)
+        if len(row.shape) > 1:
+            if not (join and join.kind in ("CONCATENATION", "PACK") and join.input(0).size == 1):
+                return None
+            if not all(is_all(part, others) for part in join.operands[1:]):
+                return None
+            vector = join.input(0)
+        while (maker := producers.get(vector)) and maker.kind in RESHAPES:
+            vector = maker.input(0)
+        return vector
+
+    index, following = first_entry(head.input(2), -1), first_entry(tail.input(1), 0)
+    increment = following and producers.get(following)
+    if not (index and increment and increment.kind == "ADD" and index.dtype == "int32" and dims(row)[0] == 1):
+        return None
+    if increment.input(0) is not index or not is_all(increment.input(1), 1):
+        return None
+    if not (is_all(head.input(1), 0) and is_all(tail.input(2), -1)):
+        return None
+    return _set_row(ShapedOps(op.outputs[0]), head.input(0), row, index)
+
+
+def _read_tensor_list(model: Model, graph: Graph, reserve: Op) -> bool:
+    """A list that is reserved, has items set by one WHILE, and is then stacked."""
+    if reserve.label != f"{_LIST}Reserve":
+        return False
+    consumers, empty = graph.consumers(), reserve.outputs[0]
+    if [op.kind for op in consumers[empty]] != ["WHILE"]:
+        return False
+    loop = consumers[empty][0]
+    position, full = loop.inputs.index(empty), loop.outputs[loop.inputs.index(empty)]
+    condition, body = (model.graphs[loop.options[f"{part}_subgraph_index"]] for part in ("cond", "body"))
+    setter = body.producers().get(body.outputs[position])
+    if not setter or setter.label != f"{_LIST}SetItem" or body.consumers()[body.inputs[position]] != [setter]:
+        return False
+    if any(op.label != f"{_LIST}Stack" for op in consumers[full]) or full in graph.outputs:
+        return False
+    item, length, ops = setter.input(2), reserve.input(1), ShapedOps(empty)
+    # Only the batch can be dynamic, and every state of the loop has that.
+    states = [t for t in loop.operands if t.dtype == item.dtype and len(t.shape) == len(item.shape) and dims(t)[:1] == (-1,)]
+    if -1 in dims(item)[1:] or (item.is_dynamic and not states):
+        return False
+    sizes = [ops.reshape(length, (1,)), ops.integers(item.shape[item.is_dynamic :])]
+    if item.is_dynamic:
+        shape = ops.add("SHAPE", states[0], like=template([len(item.shape)], "int32"), out_type=2)
+        sizes.insert(1, ops.take(shape, 0, slice(1)))
+    like = template((int(length.values.item()) if length.is_constant else -1, *dims(item)), item.dtype)
+    for tensor in (empty, full, condition.inputs[position], body.inputs[position], body.outputs[position]):
+        tensor.dtype, tensor.shape, tensor.shape_signature = like.dtype, like.shape, like.shape_signature
+    ops.give(ops.add("FILL", ops.join([size for size in sizes if size.size], 0), ops.constant(0, item.dtype)))
+    graph.ops = [new for op in graph.ops if op is not reserve for new in ([*ops, op] if op is loop else [op])]
+    bypass(graph, dict.fromkeys(consumers[full], full))
+    inner = ShapedOps(body.outputs[position])
+    row = inner.reshape(item, (1, *dims(item)))
+    replace_ops(body, {setter: _set_row(inner, body.inputs[position], row, setter.input(1))})
+    return True

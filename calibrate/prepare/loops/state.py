@@ -1,0 +1,35 @@
+"""A fused LSTM keeps its state from call to call, and the loop that it stands for does not.
+
+So in the written file, an operator before it copies zeros into each state. In memory only the state's name says so.
+"""
+
+import numpy as np
+
+from qtools.graph import Model, Op, Tensor
+
+_FRESH = "/fresh_state"
+
+
+def fresh_state(like: Tensor) -> Tensor:
+    return Tensor(like.name + _FRESH, shape=like.shape, is_variable=True)
+
+
+def write_resets(model: Model) -> None:
+    for graph in model.graphs:
+        graph.ops = [new for op in graph.ops for new in [*map(_reset, filter(_is_fresh, op.operands)), op]]
+
+
+def remove_resets(model: Model) -> None:
+    for graph in model.graphs:
+        graph.ops = [op for op in graph.ops if not any(map(_is_fresh, op.outputs))]
+
+
+def _is_fresh(tensor: Tensor) -> bool:
+    return tensor.is_variable and _FRESH in tensor.name
+
+
+def _reset(state: Tensor) -> Op:
+    """UNPACK, because LiteRT would compute a RESHAPE or FILL of constants only once."""
+    zero = state.quantization.zero_point[0] if state.quantization and state.is_quantized else 0
+    zeros = Tensor.constant(f"{state.name}/zeros", np.full((1, *state.shape), zero), state.dtype, state.quantization)
+    return Op("UNPACK", [zeros], [state], {"num": 1, "axis": 0}, version={"int8": 2, "int16": 4}.get(state.dtype, 1))
