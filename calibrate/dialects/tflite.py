@@ -2,6 +2,7 @@
 
 from calibrate.options import Options
 from calibrate.prepare import LOWERINGS, REPAIRS, reshape_interface, to_float
+from calibrate.prepare.loops.state import write_resets
 from qtools.errors import InputError
 from qtools.graph import Model
 
@@ -16,4 +17,5 @@ def check_options(options: Options) -> None:
 
 
 def export(quantized: Model, options: Options) -> Model:
+    write_resets(quantized)
     return quantized

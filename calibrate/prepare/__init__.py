@@ -1,42 +1,60 @@
 """Float model -> float model that computes the same and quantizes well. One rewrite a file."""
 
-from collections.abc import Callable, Iterable
-
 from calibrate.context import Context, Remarks
 from calibrate.prepare.biases import complete_layers
 from calibrate.prepare.clamps import remove_idle_clamps
 from calibrate.prepare.composites import inline_composites, move_constants_inward
 from calibrate.prepare.constants import check_weights, describe_folding, expand_sparse, fold_constants
 from calibrate.prepare.dequantize import dequantize_model, integer_interface
-from calibrate.prepare.equivalents import lower_operators
+from calibrate.prepare.dilations import restore_dilations
+from calibrate.prepare.equivalents import lower_convolutions, lower_operators
+from calibrate.prepare.equivalents.integers import narrow_integers
+from calibrate.prepare.exponentials import bound_exponentials
+from calibrate.prepare.loops import replace_loops
+from calibrate.prepare.loops.lists import read_lists, refuse_flex
+from calibrate.prepare.loops.state import remove_resets
 from calibrate.prepare.masks.inputs import shrink_all_masks
+from calibrate.prepare.mediapipe import standardize_transposed_convolutions
 from calibrate.prepare.norms import rebuild_norms, spell_out_norms
+from calibrate.prepare.rewriting import Prepared, Rewrite, apply, prepare
 from calibrate.prepare.shapes import fix_input_shapes, make_static
 from calibrate.prepare.split_outputs import split_outputs
 from qtools.graph import Model
-from qtools.graph.edit import drop_dead_ops, name_uniquely
 from qtools.text import counted
 
 __all__ = [
     "LOWERINGS",
     "REPAIRS",
+    "Prepared",
     "Rewrite",
     "apply",
     "fix_input_shapes",
     "integer_interface",
+    "prepare",
     "reshape_interface",
     "to_float",
 ]
 
-Rewrite = Callable[[Model, Context], Remarks]  # in place
 
-REPAIRS: tuple[Rewrite, ...] = (shrink_all_masks, remove_idle_clamps, complete_layers, rebuild_norms)
+REPAIRS: tuple[Rewrite, ...] = (
+    shrink_all_masks,
+    remove_idle_clamps,
+    restore_dilations,
+    bound_exponentials,
+    lower_convolutions,
+    complete_layers,
+    replace_loops,
+    rebuild_norms,
+)
 LOWERINGS: tuple[Rewrite, ...] = (spell_out_norms, lower_operators)  # into operators that the target runs
 
 
 def to_float(model: Model) -> list[str]:
     """Make a model as it was read into a plain float one, in place. Returns a note on each change."""
+    remove_resets(model)
     notes = inline_composites(model) + expand_sparse(model) + dequantize_model(model)
+    notes += read_lists(model) + standardize_transposed_convolutions(model)
+    refuse_flex(model)
     folded, moved = fold_constants(model), 0
     while count := move_constants_inward(model):  # each round goes one call deeper
         moved += count
@@ -48,20 +66,5 @@ def to_float(model: Model) -> list[str]:
 
 def reshape_interface(model: Model, context: Context) -> Remarks:
     """The changes to inputs and outputs that the user asked for, or that the target needs, in place."""
-    return make_static(model, context) + (split_outputs(model, context) if context.options.split_outputs else [])
-
-
-def apply(rewrites: Iterable[Rewrite], model: Model, context: Context) -> tuple[Model, Remarks]:
-    """On a copy."""
-    model, remarks = model.copy(), []
-    for rewrite in rewrites:
-        _tidy(model)
-        remarks += rewrite(model, context)
-    _tidy(model)
-    return model, remarks
-
-
-def _tidy(model: Model) -> None:
-    for graph in model.graphs:
-        drop_dead_ops(graph)
-    name_uniquely(model)
+    remarks = make_static(model, context) + narrow_integers(model, context)
+    return remarks + (split_outputs(model, context) if context.options.split_outputs else [])

@@ -21,7 +21,7 @@ def inline_composites(model: Model) -> list[str]:
         copies: dict[Op, Tensor] = {}
         graph.ops = [new for op in graph.ops for new in _expand(model, op, copies, 0)]
         bypass(graph, copies)
-    _drop_graphs(model, bodies)
+    drop_graphs(model, bodies)
     return [f"Replaced {counted(count, 'composite operator')} by the operators inside."]
 
 
@@ -43,7 +43,7 @@ def _expand(model: Model, call: Op, copies: dict[Op, Tensor], depth: int) -> lis
     return ops
 
 
-def _drop_graphs(model: Model, unused: set[int]) -> None:
+def drop_graphs(model: Model, unused: set[int]) -> None:
     if any(op.kind in ("CALL", "STABLEHLO_CASE") for op in model.ops()):  # they number graphs in their own way
         return
     unused = unused - {entry.graph for entry in model.entry_points()} - {0}

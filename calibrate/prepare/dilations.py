@@ -17,12 +17,17 @@ _AXES = {"CONV_2D": "hw", "DEPTHWISE_CONV_2D": "hw", "CONV_3D": "dhw"}
 def restore_dilations(model: Model, context: Context) -> Remarks:
     count = 0
     for graph in model.graphs:
-        consumers, replacements = graph.consumers(), {}
+        consumers = graph.consumers()
+        replacements: dict[Op, list[Op]] = {}
         for first in (op for op in graph.ops if op.kind == "SPACE_TO_BATCH_ND"):
             chain = [first]
             while chain[-1].kind != "BATCH_TO_SPACE_ND" and len(chain[-1].outputs) == 1:
                 result = chain[-1].outputs[0]
-                if len(consumers[result]) != 1 or result in graph.outputs or consumers[result][0].input(0) is not result:
+                if (
+                    len(consumers[result]) != 1
+                    or result in graph.outputs
+                    or consumers[result][0].input(0) is not result
+                ):
                     break
                 chain += consumers[result]
             if not context.recipe.singles_out(chain) and (ops := _dilated(chain)):

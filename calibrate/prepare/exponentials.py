@@ -44,7 +44,9 @@ class _Patterns:
 
     def maker(self, tensor: Tensor | None, *kinds: str) -> Op | None:
         op = tensor and self.producers.get(tensor)
-        return op if op and op.kind in kinds and not op.activation and not self.context.recipe.singles_out([op]) else None
+        return (
+            op if op and op.kind in kinds and not op.activation and not self.context.recipe.singles_out([op]) else None
+        )
 
     def exponent(self, logarithm: Op | None, ops: ShapedOps) -> Tensor | None:
         """x, if the operator is log(1 + exp(x)). Converters move reshapes into the middle of that."""

@@ -128,7 +128,11 @@ class ShapedOps(Ops):
         if not self or result is not self[-1].outputs[0]:
             sizes = dims(self.stem)
             fits = sizes.count(-1) < 2
-            shape = self.integers(sizes) if fits else self.add("SHAPE", result, like=template([len(sizes)], "int32"), out_type=2)
+            shape = (
+                self.integers(sizes)
+                if fits
+                else self.add("SHAPE", result, like=template([len(sizes)], "int32"), out_type=2)
+            )
             self.add("RESHAPE", result, shape)
         self.finish()
         needed, kept = {self.stem}, []

@@ -20,18 +20,34 @@ _DEEPEST = 6
 
 
 def lower_operators(model: Model, context: Context) -> Remarks:
-    lowering = _Lowering(context.table, INT16 if context.options.activations == INT16 else INT8, context.target.avoids)
     counts: Counter[str] = Counter()
     for graph in model.graphs:
         counts += functions.remove_trivial(graph)
-        if not context.table.objection(Op("RSQRT", [Tensor("")], [Tensor("")]), lowering.precision):
+        if not context.table.objection(Op("RSQRT", [Tensor("")], [Tensor("")]), _precision(context)):
             counts += functions.use_reciprocal_roots(graph)
-        replacements = {op: ops for op in graph.ops if (ops := lowering.replacement(op))}
+    return _lower(model, context, lambda op: op.kind not in convolutions.RECIPES, counts)
+
+
+def lower_convolutions(model: Model, context: Context) -> Remarks:
+    """Ahead of the others, so that the layers that it makes can take up their biases."""
+    return _lower(
+        model, context, lambda op: op.kind in convolutions.RECIPES and not context.recipe.singles_out([op]), Counter()
+    )
+
+
+def _lower(model: Model, context: Context, is_due: Callable[[Op], bool], counts: Counter[str]) -> Remarks:
+    lowering = _Lowering(context.table, _precision(context), context.target.avoids)
+    for graph in model.graphs:
+        replacements = {op: ops for op in graph.ops if is_due(op) and (ops := lowering.replacement(op))}
         for op, ops in replacements.items():
             kinds = " and ".join(dict.fromkeys(new.kind for new in ops))
             counts[f"{op.kind} as {kinds}{functions.inexactness(op)}"] += 1
         replace_ops(graph, replacements)
     return ["Rewrote " + "; ".join(f"{count} {what}" for what, count in counts.items()) + "."] if counts else []
+
+
+def _precision(context: Context) -> str:
+    return INT16 if context.options.activations == INT16 else INT8
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,9 @@ def _stacked(ops: ShapedOps, x: Tensor, starts: list[int], count: int, step: int
     """[batch * count, height, width, taps * channels]: for each tap, `count` frames from its start. Others are zero."""
     batch, depth, height, width, channels = dims(x)
     before, after = max(-min(starts), 0), max(max(starts) + (count - 1) * step + 1 - depth, 0)
-    frames = ops.pad(ops.reshape(x, (batch, depth, height * width, channels)), [(0, 0), (before, after), (0, 0), (0, 0)])
+    frames = ops.pad(
+        ops.reshape(x, (batch, depth, height * width, channels)), [(0, 0), (before, after), (0, 0), (0, 0)]
+    )
     taps = [ops.take(frames, 1, slice(before + s, before + s + (count - 1) * step + 1, step)) for s in starts]
     return ops.reshape(ops.join(taps, 3), (product([batch, count]), height, width, len(starts) * channels))
 
@@ -64,7 +66,9 @@ def _convolve_transposed(op: Op, ops: ShapedOps) -> Tensor | None:
             found = ops.add("SHAPE", frames, like=template([4], "int32"), out_type=2)
             shape = ops.join([ops.take(found, 0, slice(1)), ops.integers(plane)], 0)
         operands = shape, _flat_weights(op, values.transpose(3, 1, 2, 0, 4)), frames, *([bias] if bias else [])
-        result = ops.add("TRANSPOSE_CONV", *operands, like=template(sizes), **{k: options[k] for k in _OF_TWO_AXES if k in options})
+        result = ops.add(
+            "TRANSPOSE_CONV", *operands, like=template(sizes), **{k: options[k] for k in _OF_TWO_AXES if k in options}
+        )
         phases.append(ops.reshape(result, (batch, count, product(plane[:2]), plane[2])))
     joined = ops.reshape(ops.join(phases, 2), (batch, count * step, product(plane[:2]), plane[2]))
     return ops.reshape(ops.take(joined, 1, slice(depth)), (batch, depth, *plane))

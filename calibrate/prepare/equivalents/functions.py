@@ -81,7 +81,9 @@ def _power_by_logarithm(op: Op, ops: ShapedOps) -> Tensor | None:
     if not (exponent := _exponent(op)) or not math.isfinite(exponent):
         return None
     x, is_whole = op.input(0), exponent.is_integer()
-    size = ops.add("EXP", ops.add("MUL", ops.add("LOG", ops.add("ABS", x) if is_whole else x), exponent - (exponent % 2 == 1)))
+    size = ops.add(
+        "EXP", ops.add("MUL", ops.add("LOG", ops.add("ABS", x) if is_whole else x), exponent - (exponent % 2 == 1))
+    )
     return ops.add("MUL", size, x) if exponent % 2 == 1 else size
 
 
@@ -136,7 +138,9 @@ def _gelu(op: Op, ops: ShapedOps) -> Tensor:
 
 def _l2_pool(op: Op, ops: ShapedOps) -> Tensor:
     squares = ops.add("MUL", op.input(0), op.input(0), like=op.input(0))
-    root = ops.add("SQRT", ops.add("AVERAGE_POOL_2D", squares, **op.options | {"fused_activation_function": 0}))
+    mean = ops.add("AVERAGE_POOL_2D", squares)
+    ops[-1].options = op.options | {"fused_activation_function": Activation.NONE}
+    root = ops.add("SQRT", mean)
     return ops.add("MUL", root, 1.0, fused_activation_function=op.activation) if op.activation else root
 
 

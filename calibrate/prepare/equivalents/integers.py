@@ -58,7 +58,9 @@ def _select(op: Op, ops: ShapedOps) -> Tensor | None:
 
 
 def _any(op: Op, ops: ShapedOps) -> Tensor:
-    return ops.each("LOGICAL_NOT", ops.add("REDUCE_ALL", ops.each("LOGICAL_NOT", op.input(0)), op.input(1), **op.options))
+    return ops.each(
+        "LOGICAL_NOT", ops.add("REDUCE_ALL", ops.each("LOGICAL_NOT", op.input(0)), op.input(1), **op.options)
+    )
 
 
 def _cast(op: Op, ops: ShapedOps) -> Tensor | None:
@@ -75,5 +77,7 @@ RECIPES = {
     "RELU": lambda op, ops: ops.each("MAXIMUM", op.input(0), 0),
     "SELECT": _select,
     "SELECT_V2": _select,
-    "ZEROS_LIKE": lambda op, ops: None if op.input(0).is_dynamic else ops.constant(np.zeros(op.input(0).shape), op.input(0).dtype),
+    "ZEROS_LIKE": lambda op, ops: (
+        None if op.input(0).is_dynamic else ops.constant(np.zeros(op.input(0).shape), op.input(0).dtype)
+    ),
 }

@@ -84,7 +84,9 @@ def _transpose_in_steps(op: Op, ops: ShapedOps) -> Tensor | None:
     x = op.input(0)
     if not op.input(1).is_constant or x.is_dynamic or len(x.shape) <= 4:
         return None
-    return ops.reshape(permute(ops, x, list(x.shape), (op.input(1).values % len(x.shape)).tolist()), op.outputs[0].shape)
+    return ops.reshape(
+        permute(ops, x, list(x.shape), (op.input(1).values % len(x.shape)).tolist()), op.outputs[0].shape
+    )
 
 
 def _move_blocks(op: Op, ops: ShapedOps) -> Tensor | None:
@@ -199,7 +201,9 @@ def _one_step(op: Op, ops: ShapedOps) -> Tensor | None:
     x, result = op.input(0), op.outputs[0]
     if op.options.get("kernel_type") or x.is_dynamic:
         return None
-    options = {key: op.options[key] for key in ("fused_activation_function", "cell_clip", "proj_clip") if key in op.options}
+    options = {
+        key: op.options[key] for key in ("fused_activation_function", "cell_clip", "proj_clip") if key in op.options
+    }
     inputs = [ops.reshape(x, (x.shape[0], 1, x.shape[1])), *op.inputs[1:], *[None] * (24 - len(op.inputs))]
     like = template((result.shape[0], 1, result.shape[1]))
     return ops.reshape(ops.add("UNIDIRECTIONAL_SEQUENCE_LSTM", *inputs, like=like, **options), result.shape)

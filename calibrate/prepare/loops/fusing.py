@@ -20,7 +20,11 @@ def fused_lstm(loop: CountedLoop, wanted: list[int]) -> tuple[list[Op], dict[int
     """The operators, and what stands for each wanted result of the loop."""
     body, count = loop.body, len(loop.steps)
     carried = zip(loop.op.operands, body.inputs, body.outputs, strict=True)
-    states = [(before, after) for first, before, after in carried if first.is_constant and len(first.shape) == 2 and not first.values.any()]
+    states = [
+        (before, after)
+        for first, before, after in carried
+        if first.is_constant and len(first.shape) == 2 and not first.values.any()
+    ]
     for (hidden_before, hidden), (cell_before, cell) in permutations(states, 2):
         gates = _gates(loop, hidden, cell, cell_before)
         sources = {tensor for gate in gates for tensor in gate if tensor and tensor is not hidden_before}
@@ -33,7 +37,11 @@ def fused_lstm(loop: CountedLoop, wanted: list[int]) -> tuple[list[Op], dict[int
         return None
     ops = ShapedOps(loop.op.outputs[wanted[0] if wanted else 0])
     sequence = ops.reshape(sequence, (count, *x.shape))
-    sequence = sequence if rows == forward else ops.add("REVERSE_V2", sequence, ops.integers([0]), like=template(sequence.shape))
+    sequence = (
+        sequence
+        if rows == forward
+        else ops.add("REVERSE_V2", sequence, ops.integers([0]), like=template(sequence.shape))
+    )
 
     def constants(source: Tensor | None, name: str) -> list[Tensor]:
         shape = (cells, source.shape[1]) if source else (cells,)
@@ -43,9 +51,20 @@ def fused_lstm(loop: CountedLoop, wanted: list[int]) -> tuple[list[Op], dict[int
         ]
 
     weights = [*constants(x, "weights"), *constants(hidden_before, "recurrent_weights")]
-    operands = [sequence, *weights, *[None] * 3, *constants(None, "bias"), None, None, fresh_state(hidden), fresh_state(cell)]
+    operands = [
+        sequence,
+        *weights,
+        *[None] * 3,
+        *constants(None, "bias"),
+        None,
+        None,
+        fresh_state(hidden),
+        fresh_state(cell),
+    ]
     options = {"fused_activation_function": Activation.TANH, "time_major": True}
-    outputs = ops.add("UNIDIRECTIONAL_SEQUENCE_LSTM", *operands, *[None] * 4, like=template((count, batch, cells)), **options)
+    outputs = ops.add(
+        "UNIDIRECTIONAL_SEQUENCE_LSTM", *operands, *[None] * 4, like=template((count, batch, cells)), **options
+    )
     results = {}
     for position in wanted:
         after, written = body.outputs[position], loop.rows_written(position)
@@ -74,7 +93,11 @@ def _gates(loop: CountedLoop, hidden: Tensor, cell: Tensor, cell_before: Tensor)
     terms = [pair for term in operands(cell, "ADD") for pair in gated(term)]
     forget = [gate for gate, value in terms if value is cell_before]
     new = [(gate, *operands(value, "TANH")) for gate, value in terms if operands(value, "TANH")]
-    return [_linear(loop, gate) for gate in (new[0][0], forget[0], new[0][1], output[0])] if output and forget and new else []
+    return (
+        [_linear(loop, gate) for gate in (new[0][0], forget[0], new[0][1], output[0])]
+        if output and forget and new
+        else []
+    )
 
 
 def _linear(loop: CountedLoop, tensor: Tensor) -> Linear:
@@ -103,7 +126,11 @@ def _linear(loop: CountedLoop, tensor: Tensor) -> Linear:
         columns = slice(start, start + width) if width < source.shape[1] else None
     elif op.kind in ("SLICE", "STRIDED_SLICE") and (index := slices_of(op)) and isinstance(rows := index[0], slice):
         columns = index[1] if rows.step in (None, 1) else None
-    return {key: matrix[columns] for key, matrix in _linear(loop, source).items()} if isinstance(columns, slice) else itself
+    return (
+        {key: matrix[columns] for key, matrix in _linear(loop, source).items()}
+        if isinstance(columns, slice)
+        else itself
+    )
 
 
 def _sum(first: Linear, second: Linear) -> Linear:

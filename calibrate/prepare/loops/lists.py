@@ -23,19 +23,22 @@ def read_lists(model: Model) -> list[str]:
             replace_ops(graph, updates)
             drop_dead_ops(graph)
             spliced += len(updates)
-    notes = [f"Read {counted(lists, 'TensorList')} as a plain tensor, so the result needs no Flex delegate."] * bool(lists)
+    notes = [f"Read {counted(lists, 'TensorList')} as a plain tensor, so the result needs no Flex delegate."] * bool(
+        lists
+    )
     return notes + [f"Rewrote {spliced} CONCATENATION that sets a row as DYNAMIC_UPDATE_SLICE."] * bool(spliced)
 
 
 def refuse_flex(model: Model) -> None:
     kinds = sorted({shorten(op.label) for op in model.ops() if op.kind == "CUSTOM" and op.label.startswith(_FLEX)})
     if any(kind.startswith(_LIST) for kind in kinds):
-        fix = "Export the recurrent layers with a batch size of 1 and a fixed length, as in keras.Input(shape, batch_size=1), and"
+        fix = "Export with a fixed length and a batch size of 1, as in keras.Input(shape, batch_size=1),"
     else:
-        fix = "Replace those layers by ones that TensorFlow Lite has, and"
+        fix = "Replace those layers by ones that TensorFlow Lite has,"
     if kinds:
         raise InputError(
-            f"The model uses {', '.join(kinds)}, which only TensorFlow itself can run. {fix} convert without SELECT_TF_OPS."
+            f"The model uses {', '.join(kinds)}, which only TensorFlow itself can run. {fix} "
+            "and convert without SELECT_TF_OPS."
         )
 
 
@@ -95,7 +98,9 @@ def _read_tensor_list(model: Model, graph: Graph, reserve: Op) -> bool:
         return False
     item, length, ops = setter.input(2), reserve.input(1), ShapedOps(empty)
     # Only the batch can be dynamic, and every state of the loop has that.
-    states = [t for t in loop.operands if t.dtype == item.dtype and len(t.shape) == len(item.shape) and dims(t)[:1] == (-1,)]
+    states = [
+        t for t in loop.operands if t.dtype == item.dtype and len(t.shape) == len(item.shape) and dims(t)[:1] == (-1,)
+    ]
     if -1 in dims(item)[1:] or (item.is_dynamic and not states):
         return False
     sizes = [ops.reshape(length, (1,)), ops.integers(item.shape[item.is_dynamic :])]

@@ -29,7 +29,10 @@ def _is_fresh(tensor: Tensor) -> bool:
 
 
 def _reset(state: Tensor) -> Op:
-    """UNPACK, because LiteRT would compute a RESHAPE or FILL of constants only once."""
-    zero = state.quantization.zero_point[0] if state.quantization and state.is_quantized else 0
-    zeros = Tensor.constant(f"{state.name}/zeros", np.full((1, *state.shape), zero), state.dtype, state.quantization)
-    return Op("UNPACK", [zeros], [state], {"num": 1, "axis": 0}, version={"int8": 2, "int16": 4}.get(state.dtype, 1))
+    """Not RESHAPE or FILL, which LiteRT would compute only once. Older TFLite Micro has no int16 UNPACK."""
+    name, encoding = f"{state.name}/zeros", state.quantization
+    if state.dtype == "int16":
+        return Op("QUANTIZE", [Tensor.constant(name, np.zeros(state.shape), "int8", encoding)], [state], version=2)
+    zeros = np.full((1, *state.shape), encoding.zero_point[0] if encoding and state.is_quantized else 0)
+    options, version = {"num": 1, "axis": 0}, 2 if state.is_quantized else 1
+    return Op("UNPACK", [Tensor.constant(name, zeros, state.dtype, encoding)], [state], options, version)

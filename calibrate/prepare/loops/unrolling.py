@@ -12,7 +12,7 @@ def unrolled(loop: CountedLoop, wanted: list[int]) -> tuple[list[Op], dict[int, 
     body, ops = loop.body, ShapedOps(loop.op.outputs[wanted[0] if wanted else 0])
     read = {op: found for op in body.ops if (found := loop.rows_read(op))}
     read |= _layers_on_whole_sequences(loop, ops)
-    written = {position: found for position in range(len(body.inputs)) if (found := loop.rows_written(position))}
+    written = {position: how for position in range(len(body.inputs)) if (how := loop.rows_written(position))}
     setters = {op: (position, rows) for position, (op, rows) in written.items()}
     stored: dict[int, dict[int, Tensor]] = {position: {} for position in written}
     carried = loop.op.operands
@@ -44,12 +44,12 @@ def _layers_on_whole_sequences(loop: CountedLoop, ops: ShapedOps) -> dict[Op, tu
     """A dense layer on each row of a sequence runs once, before the steps, which then read rows of its result."""
     found = {}
     for op in loop.body.ops:
-        if op.kind == "FULLY_CONNECTED" and all(tensor.is_constant for tensor in op.operands[1:]):
-            if read := loop.rows_read(loop.producers.get(loop.origin(op.input(0)))):
-                (sequence, rows), (units, width) = read, op.input(1).shape
-                like, options = template((sequence.size // width, units)), op.options | {"keep_num_dims": False}
-                whole = ops.add(op.kind, ops.reshape(sequence, (-1, width)), *op.inputs[1:], like=like, **options)
-                found[op] = (ops.reshape(whole, (sequence.shape[0], -1)), rows)
+        is_dense = op.kind == "FULLY_CONNECTED" and all(tensor.is_constant for tensor in op.operands[1:])
+        if is_dense and (read := loop.rows_read(loop.producers.get(loop.origin(op.input(0))))):
+            (sequence, rows), (units, width) = read, op.input(1).shape
+            like, options = template((sequence.size // width, units)), op.options | {"keep_num_dims": False}
+            whole = ops.add(op.kind, ops.reshape(sequence, (-1, width)), *op.inputs[1:], like=like, **options)
+            found[op] = (ops.reshape(whole, (sequence.shape[0], -1)), rows)
     return found
 
 
