@@ -37,7 +37,7 @@ def kernel_faults(site: Site) -> Faults:
     op, rule, precision = site.op, site.rule, site.precision
     assert precision
     missing = f"{site.table.runtime} has no {precision} kernel for it."
-    if op.kind not in RULES:
+    if op.kind not in RULES or op.kind in site.table.unusable:
         yield from _unusable_kernel_faults(site, missing)
     elif precision == "uint8":
         if not rule or rule.scales is not Scales.SELECTED:

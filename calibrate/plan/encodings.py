@@ -50,6 +50,8 @@ class _Solver:
             group.cover(*_finite(value_range(tensor, self.ranges)))
             if tensor.name in self.plan.scheme.pinned and not symmetric and dtype == self.plan.scheme.activations:
                 group.fix(*_checked_pin(tensor.name, *self.plan.scheme.pinned[tensor.name], dtype), PINNED)
+            elif tensor in self.plan.whole.zero_points and not symmetric and dtype == self.plan.scheme.activations:
+                group.fix(1.0, self.plan.whole.zero_points[tensor], "whole numbers")
         self.groups.append(group)
         return group
 
@@ -94,9 +96,10 @@ class _Solver:
 
     def place_interface(self) -> None:
         for graph in self.interface if self.io != FLOAT else []:
-            self.made.update({t: self.view(t, self.io) for t in graph.inputs if t.dtype == FLOAT})
+            real = {t for t in [*graph.inputs, *graph.outputs] if t.dtype == FLOAT} - self.plan.whole.floating
+            self.made.update({t: self.view(t, self.io) for t in graph.inputs if t in real})
             for index, tensor in enumerate(graph.outputs):
-                if tensor.dtype == FLOAT:
+                if tensor in real:
                     self.read[graph, index] = self.view(tensor, self.io)
 
     def tie(self, link: Link, readers: Counter[Tensor]) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from calibrate.plan.whole import whole_tensors
 from calibrate.rules.rule import FLOAT, Scales, Table
 from qtools.dtypes import Range
 from qtools.graph import Model, Op, Tensor
@@ -16,15 +17,22 @@ class Join:
     output: Tensor
     ops: list[Op]  # the joining operator, then those that only rearrange its result into the output
     parts: list[Range]
+    has_ids: bool = False  # whole numbers beside others
+
+    @property
+    def loss(self) -> str:
+        return "the whole numbers are not exact" if self.has_ids else "the small ones are lost"
 
     def describe(self) -> str:
+        if self.has_ids:
+            return "it joins whole numbers with other values"
         narrow, *_, wide = sorted(self.parts, key=_span)
         return f"it joins values in [{narrow[0]:.3g}, {narrow[1]:.3g}] with values in [{wide[0]:.3g}, {wide[1]:.3g}]"
 
 
 def joined_outputs(model: Model, table: Table, ranges: Mapping[str, Range]) -> Iterator[Join]:
     for graph in (model.graphs[entry.graph] for entry in model.entry_points()):
-        producers = graph.producers()
+        producers, whole = graph.producers(), whole_tensors(graph, table)
         for output in graph.outputs:
             trails: list[tuple[Tensor, list[Op]]] = [(output, [])]
             seen: set[Op] = set()
@@ -38,6 +46,8 @@ def joined_outputs(model: Model, table: Table, ranges: Mapping[str, Range]) -> I
                 parts = [ranges[part.name] for part in inputs if _span(ranges.get(part.name, (0, 0))) > 0]
                 if rule.joins and parts and max(map(_span, parts)) > _ratio(tensor, inputs[0]) * min(map(_span, parts)):
                     yield Join(output, [op, *after], parts)
+                elif rule.joins and tensor not in whole and not whole.isdisjoint(inputs):
+                    yield Join(output, [op, *after], parts, has_ids=True)
                 if rule.joins or (len(inputs) == 1 and inputs[0].size == tensor.size):
                     trails += [(part, [op, *after]) for part in inputs]
 

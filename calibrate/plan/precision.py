@@ -8,6 +8,7 @@ from calibrate.plan.islands import movers_among_floats
 from calibrate.plan.joined import joined_outputs
 from calibrate.plan.links import Link
 from calibrate.plan.records import Plan, Scheme, op_name
+from calibrate.plan.whole import find_whole_numbers
 from calibrate.rules.rule import FLOAT, HUGE, INT8, INT16, Scales, Table
 from calibrate.rules.tflite import recurrent
 from qtools.dtypes import Range
@@ -24,15 +25,15 @@ def choose_precisions(
     links: list[Link],
     beyond_limits: Mapping[Op, str],
 ) -> Plan:
-    plan = Plan(model, table, scheme)
-    kept_float = dict(beyond_limits)
+    plan = Plan(model, table, scheme, whole=find_whole_numbers(model, table, ranges, scheme.activations))
+    kept_float = {**beyond_limits, **plan.whole.float_ops}
     for join in joined_outputs(model, table, ranges) if scheme.activations == INT8 else []:
         if scheme.io == FLOAT:
             kept_float |= dict.fromkeys(join.ops, f"{join.describe()}, so each part keeps its own scale")
         else:
             plan.warnings.append(
-                f"Output {join.output.name!r}: {join.describe()}, and in one {scheme.io} tensor the small ones are "
-                "lost. Use --split-outputs, or --io float32."
+                f"Output {join.output.name!r}: {join.describe()}, and in one {scheme.io} tensor {join.loss}. "
+                "Use --split-outputs, or --io float32."
             )
     for op in model.ops():
         if op.kind not in table.conversions and any(t.dtype == FLOAT for t in [*op.operands, *op.outputs]):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from calibrate.plan.whole import WholeNumbers
 from calibrate.rules.layer import Layer
 from calibrate.rules.rule import FLOAT, INT8, Table
 from calibrate.rules.weight_sets import WeightSet, weight_sets
@@ -90,6 +91,7 @@ class Plan:
     guards: dict[Port, tuple[str, int]] = field(default_factory=dict)  # keep off zero: MAXIMUM or MINIMUM, and steps
     inner: dict[Op, dict[str, Range]] = field(default_factory=dict)  # of a recurrent layer: each part's range
     warnings: list[str] = field(default_factory=list)
+    whole: WholeNumbers = field(default_factory=WholeNumbers)
 
     def is_integer(self, op: Op) -> bool:
         return self.precision.get(op, FLOAT) != FLOAT

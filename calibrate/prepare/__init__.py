@@ -2,6 +2,7 @@
 
 from calibrate.context import Context, Remarks
 from calibrate.prepare.biases import complete_layers
+from calibrate.prepare.casts import cast_ids_first
 from calibrate.prepare.clamps import remove_idle_clamps
 from calibrate.prepare.composites import inline_composites, move_constants_inward
 from calibrate.prepare.constants import check_weights, describe_folding, expand_sparse, fold_constants
@@ -39,6 +40,7 @@ __all__ = [
 REPAIRS: tuple[Rewrite, ...] = (
     shrink_all_masks,
     remove_idle_clamps,
+    cast_ids_first,
     restore_dilations,
     bound_exponentials,
     lower_convolutions,

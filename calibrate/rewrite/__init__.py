@@ -147,6 +147,10 @@ class _GraphWriter:
             twin.options.update(rule.options.get(precision, {}))
             if plan.table.layer(op):
                 self.give_weights(op, twin)
+            elif rule.rounds is not None:
+                step = Encoding(precision, (abs(rule.rounds) or 0.5) / 127)
+                twin.kind, twin.options_type = "ADD", None
+                twin.inputs.append(_constant(f"{op.outputs[0].name}/offset", np.array(rule.rounds), step))
             elif rule.recurrent:
                 set_operands(plan, op, twin)
             elif rule.layer:

@@ -108,6 +108,7 @@ class Rule:
     rearranges: bool = False  # its output holds exactly the values of its first input
     joins: bool = False  # its inputs end up side by side in its output
     looks_up: bool = False  # a constant data input is a table, which stays int8 among int16 activations
+    rounds: float | None = None  # it has no kernel, and is written as an ADD of this into a result whose scale is 1
     clamps: bool = False  # it is the identity within `useful_input`
     normalizes_rows: bool = False  # softmax: only distances from each row's largest value count
     # If scaling a channel of the inputs scales the output's alike: for each data input, the output channel that

@@ -22,18 +22,20 @@ def open_session(model: Model, content: bytes | None = None) -> "LiteRtSession":
 class LiteRtSession:
     def __init__(self, model: Model, content: bytes) -> None:
         self.model = model
+        self.recurrent = any(tensor.is_variable for tensor in model.tensors())
+        is_dynamic = any(tensor.is_dynamic for tensor in model.graphs[0].inputs) and not self.recurrent
         try:
             self.interpreter = Interpreter(model_content=content, num_threads=1)
-            self.interpreter.allocate_tensors()
+            if not is_dynamic:  # the sizes that a file states for dynamic tensors need not fit one another
+                self.interpreter.allocate_tensors()
         except (RuntimeError, ValueError) as error:
             raise _failure(error) from None
         self.inputs = {
             tensor.name: detail["index"]
             for tensor, detail in zip(model.graphs[0].inputs, self.interpreter.get_input_details(), strict=True)
         }
-        self.shapes = {tensor.name: tensor.shape for tensor in model.graphs[0].inputs}
+        self.shapes = {t.name: None if is_dynamic else t.shape for t in model.graphs[0].inputs}
         self.outputs = [self.interpreter.tensor(detail["index"]) for detail in self.interpreter.get_output_details()]
-        self.recurrent = any(tensor.is_variable for tensor in model.tensors())
 
     def run(self, feed: Mapping[str, Array], graph: int = 0, read: Reader | None = None) -> list[Any]:
         try:

@@ -80,13 +80,13 @@ class _Lowering:
     def lowered(self, op: Op, suits: Callable[[Op], bool], depth: int) -> list[Op] | None:
         if len(op.outputs) != 1 or depth > _DEEPEST:
             return None
-        recipes: list[Recipe | None] = [_RECIPES.get(op.kind), layout.merge_broadcast_axes]
+        recipes: list[Recipe | None] = [_RECIPES.get(op.kind)]
         if self.table.lacks(op):
             recipes.append(functions.LAST_RESORTS.get(op.kind))
         if not _is_real(op) or op.kind == "CAST":
             if not self.table.lacks(op):
                 return None
-            recipes = [integers.RECIPES.get(op.kind), layout.RECIPES.get(op.kind), recipes[1], integers.in_wider_type]
+            recipes = [integers.RECIPES.get(op.kind), layout.RECIPES.get(op.kind), integers.in_wider_type]
         for recipe in filter(None, recipes):
             ops = ShapedOps(op.outputs[0])
             if not (result := recipe(op, ops)):

@@ -4,22 +4,21 @@ from itertools import groupby
 
 import numpy as np
 
-from calibrate.rules.tflite.micro import BROADCAST_RANKS, MOST_JOINED
+from calibrate.rules.tflite.micro import MOST_JOINED
 from qtools.graph import Op, Tensor
 from qtools.graph.shaping import ShapedOps, dims, product, slices_of, template
 
 _MOST_PIECES = 128  # of one tensor, each cut out or joined by an operator
-_ELEMENTWISE = (*BROADCAST_RANKS, "ADD", "MUL")
 
 
 def _can_reshape(*tensors: Tensor) -> bool:
     return all(-1 not in dims(tensor)[1:] for tensor in tensors)
 
 
-def merge_broadcast_axes(op: Op, ops: ShapedOps) -> Tensor | None:
+def _merge_broadcast_axes(op: Op, ops: ShapedOps) -> Tensor | None:
     """Neighbouring axes that every operand either has or lacks become one."""
     result = op.outputs[0]
-    if op.kind not in _ELEMENTWISE or not _can_reshape(result, *op.operands):
+    if not _can_reshape(result, *op.operands):
         return None
     shapes = [(1,) * (len(result.shape) - len(tensor.shape)) + dims(tensor) for tensor in op.operands]
     axes = [axis for axis, size in enumerate(dims(result)) if size != 1]
@@ -33,6 +32,9 @@ def merge_broadcast_axes(op: Op, ops: ShapedOps) -> Tensor | None:
 
 def _join_in_stages(op: Op, ops: ShapedOps) -> Tensor | None:
     parts, axis = op.operands, op.options.get("axis", 0)
+    if len(op.outputs[0].shape) > 4 and not op.outputs[0].is_dynamic:
+        flat = [ops.around(part, axis % len(part.shape)) for part in parts]
+        return ops.reshape(ops.join(flat, 1), op.outputs[0].shape)
     if len(parts) <= MOST_JOINED:
         return None
     while len(parts) > 1:
@@ -66,7 +68,7 @@ def _pad_by_axis(op: Op, ops: ShapedOps) -> Tensor | None:
     return ops.reshape(x, sizes)
 
 
-def permute(ops: ShapedOps, x: Tensor, sizes: list[int], order: list[int]) -> Tensor:
+def _permute(ops: ShapedOps, x: Tensor, sizes: list[int], order: list[int]) -> Tensor:
     """Transpose `x`, seen with those sizes, by swaps of rank 4. The result's shape is left to the caller."""
     now, order = ([axis for axis in axes if sizes[axis] != 1] for axes in (range(len(sizes)), order))
     for place in range(len(order)):
@@ -85,7 +87,7 @@ def _transpose_in_steps(op: Op, ops: ShapedOps) -> Tensor | None:
     if not op.input(1).is_constant or x.is_dynamic or len(x.shape) <= 4:
         return None
     return ops.reshape(
-        permute(ops, x, list(x.shape), (op.input(1).values % len(x.shape)).tolist()), op.outputs[0].shape
+        _permute(ops, x, list(x.shape), (op.input(1).values % len(x.shape)).tolist()), op.outputs[0].shape
     )
 
 
@@ -157,17 +159,12 @@ def _reverse(op: Op, ops: ShapedOps) -> Tensor | None:
     return x
 
 
-def _reduce_by_axis(op: Op, ops: ShapedOps) -> Tensor | None:
-    x, axes = op.operands
-    if not axes.is_constant or x.is_dynamic or len(x.shape) <= 4:
+def _by_rows(op: Op, ops: ShapedOps) -> Tensor | None:
+    x = op.input(0)
+    if len(x.shape) <= 2 or not _can_reshape(x):
         return None
-    reduced = set((axes.values.ravel() % len(x.shape)).tolist())
-    runs = [(gone, list(run)) for gone, run in groupby(range(len(x.shape)), reduced.__contains__)]
-    sizes = [product([x.shape[axis] for axis in run]) for _, run in runs]
-    for axis in (axis for axis, (gone, _) in enumerate(runs) if gone):
-        x, sizes[axis] = ops.around(ops.reshape(x, sizes), axis), 1
-        x = ops.add(op.kind, x, ops.integers([1]), like=template((x.shape[0], 1, x.shape[2]), x.dtype), keep_dims=True)
-    return ops.reshape(x, op.outputs[0].shape)
+    rows = ops.reshape(x, (-1, x.shape[-1]))
+    return ops.reshape(ops.add(op.kind, rows, like=rows, **op.options), dims(x))
 
 
 def _multiply_along(op: Op, ops: ShapedOps) -> Tensor | None:
@@ -220,16 +217,17 @@ def _known(op: Op, ops: ShapedOps) -> Tensor | None:
 
 RECIPES = {
     **dict.fromkeys(("DEPTH_TO_SPACE", "SPACE_TO_DEPTH"), _move_blocks),
-    **dict.fromkeys(("MEAN", "REDUCE_ALL", "REDUCE_MAX", "REDUCE_MIN", "SUM"), _reduce_by_axis),
-    **dict.fromkeys(("MIRROR_PAD", "PAD", "PADV2"), _pad_by_axis),
+    **dict.fromkeys(("PAD", "PADV2"), _pad_by_axis),
     **dict.fromkeys(("SLICE", "STRIDED_SLICE"), _slice_by_axis),
     "BROADCAST_TO": _broadcast,
     "CONCATENATION": _join_in_stages,
     "EMBEDDING_LOOKUP": lambda op, ops: ops.add("GATHER", op.input(1), op.input(0), axis=0),
     "EXPAND_DIMS": _reshape,
     "GATHER": _gather,
+    "L2_NORMALIZATION": _by_rows,
     "LSTM": _one_step,
     "ONE_HOT": _one_hot,
+    "PRELU": _merge_broadcast_axes,
     "RANK": _known,
     "REDUCE_PROD": _multiply_along,
     "REVERSE_V2": _reverse,

@@ -14,7 +14,13 @@ _FLEX, _LIST = "Flex", "FlexTensorList"
 
 
 def read_lists(model: Model) -> list[str]:
-    lists = sum(_read_tensor_list(model, graph, op) for graph in model.graphs for op in list(graph.ops))
+    lists = sum(
+        _read_tensor_list(model, graph, loop, position)
+        for graph in model.graphs
+        for loop in [op for op in graph.ops if op.kind == "WHILE"]
+        for position, tensor in enumerate(loop.operands)
+        if tensor.dtype == "variant"
+    )
     spliced = 0
     for graph in model.graphs:
         producers = graph.producers()
@@ -81,15 +87,12 @@ def _as_update(op: Op, producers: dict[Tensor, Op]) -> ShapedOps | None:
     return _set_row(ShapedOps(op.outputs[0]), head.input(0), row, index)
 
 
-def _read_tensor_list(model: Model, graph: Graph, reserve: Op) -> bool:
-    """A list that is reserved, has items set by one WHILE, and is then stacked."""
-    if reserve.label != f"{_LIST}Reserve":
+def _read_tensor_list(model: Model, graph: Graph, loop: Op, position: int) -> bool:
+    """A list that is reserved, has items set by this WHILE, and is then stacked."""
+    consumers, reserve = graph.consumers(), graph.producers().get(loop.input(position))
+    if not reserve or reserve.label != f"{_LIST}Reserve":
         return False
-    consumers, empty = graph.consumers(), reserve.outputs[0]
-    if [op.kind for op in consumers[empty]] != ["WHILE"]:
-        return False
-    loop = consumers[empty][0]
-    position, full = loop.inputs.index(empty), loop.outputs[loop.inputs.index(empty)]
+    empty, full = Tensor(f"{loop.input(position).name}/zeros"), loop.outputs[position]
     condition, body = (model.graphs[loop.options[f"{part}_subgraph_index"]] for part in ("cond", "body"))
     setter = body.producers().get(body.outputs[position])
     if not setter or setter.label != f"{_LIST}SetItem" or body.consumers()[body.inputs[position]] != [setter]:
@@ -111,7 +114,9 @@ def _read_tensor_list(model: Model, graph: Graph, reserve: Op) -> bool:
     for tensor in (empty, full, condition.inputs[position], body.inputs[position], body.outputs[position]):
         tensor.dtype, tensor.shape, tensor.shape_signature = like.dtype, like.shape, like.shape_signature
     ops.give(ops.add("FILL", ops.join([size for size in sizes if size.size], 0), ops.constant(0, item.dtype)))
-    graph.ops = [new for op in graph.ops if op is not reserve for new in ([*ops, op] if op is loop else [op])]
+    loop.inputs[position] = empty
+    is_shared = len(consumers[reserve.outputs[0]]) > 1
+    replace_ops(graph, {loop: [*ops, loop], reserve: [reserve] * is_shared})
     bypass(graph, dict.fromkeys(consumers[full], full))
     inner = ShapedOps(body.outputs[position])
     row = inner.reshape(item, (1, *dims(item)))

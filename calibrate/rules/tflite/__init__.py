@@ -60,6 +60,10 @@ def _sum(int16: int, overflow: str, adds: bool = False) -> Rule:
     )
 
 
+def _rounding(offset: float) -> Rule:
+    return _row(2, 3, rounds=offset, floor=_SUM, options={INT16: {"pot_scale_int16": False}})
+
+
 def _reshape(**fields: Any) -> Rule:
     return _moves(1, 1, rearranges=True, reshapes=True, channels=channels.reshaped, **fields)
 
@@ -197,6 +201,10 @@ RULES: dict[str, Rule] = {
     "LOG": _row(2, 2, nonzero_input=0, nonnegative_input=0),
     "SQRT": _row(2, 2, nonnegative_input=0),
     "RSQRT": _row(2, 3, nonzero_input=0, nonnegative_input=0),
+    # To whole numbers. Just under a half, so that a whole number stays as it is.
+    "ROUND": _rounding(0.0),
+    "FLOOR": _rounding(-0.495),
+    "CEIL": _rounding(0.495),
     # Real values in, indices or truth values out
     "ARG_MAX": _row(2, None),
     "ARG_MIN": _row(2, None),

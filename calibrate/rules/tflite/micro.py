@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from calibrate.rules.rule import ABORTS, FLOAT, Limit
 from qtools.graph import Op
 
-MOST_JOINED, HIGHEST_RANK = 10, 6
+MOST_JOINED = 10
 
-_COMPARISONS = "EQUAL NOT_EQUAL GREATER GREATER_EQUAL LESS LESS_EQUAL"
 _ANY_TYPE = "ASSIGN_VARIABLE BROADCAST_TO CALL_ONCE CUSTOM IF READ_VARIABLE RESHAPE SHAPE SQUEEZE VAR_HANDLE WHILE"
 # The types of plain, unquantized data that each kernel takes. An operator that is not here has no kernel.
 _KINDS_BY_TYPES = {
@@ -30,13 +29,9 @@ _KINDS_BY_TYPES = {
 _TYPES = {kind: types for types, kinds in _KINDS_BY_TYPES.items() for kind in kinds.split()}
 _DATA = {"EMBEDDING_LOOKUP": 1, "FILL": 1, "SELECT_V2": 1, "SPLIT": 1, "TRANSPOSE_CONV": 2}  # elsewhere input 0
 _RANKS = {
-    **dict.fromkeys(("STRIDED_SLICE",), 4),
-    **dict.fromkeys(("BATCH_MATMUL", "BROADCAST_TO", "MIRROR_PAD", "PAD", "PADV2", "SLICE", "TRANSPOSE"), 5),
-    **dict.fromkeys(("MEAN", "REDUCE_ALL", "REDUCE_MAX", "REDUCE_MIN", "SUM"), 5),
-}
-BROADCAST_RANKS = {
-    **dict.fromkeys(f"{_COMPARISONS} FLOOR_DIV FLOOR_MOD LOGICAL_AND LOGICAL_OR PRELU SQUARED_DIFFERENCE".split(), 4),
-    **dict.fromkeys(("DIV", "MAXIMUM", "MINIMUM", "SELECT_V2", "SUB"), 5),
+    "STRIDED_SLICE": 4,
+    **dict.fromkeys(("BATCH_MATMUL", "BROADCAST_TO", "PAD", "PADV2", "SLICE", "TRANSPOSE"), 5),
+    **dict.fromkeys(("CONCATENATION", "DYNAMIC_UPDATE_SLICE", "REVERSE_V2"), 6),
 }
 _CONSTANT_OPERANDS = {
     **dict.fromkeys(("BROADCAST_TO", "EXPAND_DIMS", "PAD", "PADV2", "TRANSPOSE"), (1,)),
@@ -55,12 +50,8 @@ def _rank(op: Op) -> int:
 def _limits(kind: str) -> Iterator[Limit]:
     if highest := _RANKS.get(kind):
         yield Limit(f"rank {highest} at most", lambda op: _rank(op) > highest, effect=ABORTS)
-    if widest := BROADCAST_RANKS.get(kind):
-        yield Limit(
-            f"rank {widest} at most to broadcast",
-            lambda op: _rank(op) > widest and len({tensor.shape for tensor in op.operands}) > 1,
-            effect=ABORTS,
-        )
+    if kind == "PRELU":
+        yield Limit("rank 4 at most to broadcast", lambda op: _rank(op) > 4 and op.input(1).shape != op.input(0).shape)
     if positions := _CONSTANT_OPERANDS.get(kind):
         yield Limit("constant sizes and axes", lambda op: not all(op.input(i).is_constant for i in positions))
     if kind == "CONCATENATION":
@@ -92,6 +83,6 @@ def lacks(op: Op) -> str | None:
             return f"has no kernel for it that gives {result}"
         if data != "int64" and op.kind not in _TAKE_INT64_OPERANDS and any(t.dtype == "int64" for t in op.operands):
             return "has no kernel for it that takes int64 indices"
-        if _rank(op) > HIGHEST_RANK:
-            return f"needs rank {HIGHEST_RANK} at most"
+        if op.kind == "L2_NORMALIZATION" and _rank(op) > 4:  # its integer row has this limit on every target
+            return "needs rank 4 at most"
     return next((f"needs {limit.needs}" for limit in LIMITS.get(op.kind, ()) if limit.is_broken(op)), None)

@@ -13,6 +13,8 @@ from qtools.formats.flatbuffer.schema import Schema, snake_case, table_name
 ALIGNMENT = 16
 # Fields of one dialect alone, without which a model means something else.
 _ESSENTIAL = {"compressionType", "dataFormat", "blockShape", "externalBuffer"}
+# Many tensors have equal ones, and no runtime writes to them, so each is stored once, after the tables.
+_POOLED = {"shape", "shapeSignature", "scale", "zeroPoint"}
 
 _set_offset = OFFSET.pack_into
 
@@ -37,10 +39,15 @@ class Encoder:
         self._out = bytearray(4) + schema.identifier
         self._forms: dict[tuple[Layout, tuple[str, ...]], _Form] = {}
         self._tails: list[tuple[int, bool, Bytes]] = []
+        self._pool: dict[tuple[Field, bytes], list[int]] = {}  # with the places that refer to it
 
     def chunks(self, model: dict[str, Any]) -> list[bytes | memoryview]:
         """The file in pieces. Raises OverflowError if a vector lies beyond a flatbuffer's reach of 2 GB."""
         _set_offset(self._out, 0, self._table("Model", model))
+        for (kind, content), places in self._pool.items():
+            position = self._child(kind, np.frombuffer(content, kind.number.format))
+            for at in places:
+                _set_offset(self._out, at, position - at)
         chunks: list[bytes | memoryview] = [memoryview(self._out)]
         end = len(self._out)
         for field, is_vector, data in self._tails:
@@ -60,7 +67,8 @@ class Encoder:
         values = self._stored_values(layout, record if type(record) is dict else vars(record))
         key = layout, tuple(values)
         form = self._forms.get(key) or self._forms.setdefault(key, self._form(*key))
-        out += bytes((4 - len(out)) % 8)  # the fields, widest first, start on a multiple of 8
+        is_wide = form.fields and form.fields[0][0].inline.size > 4  # the widest field comes first
+        out += bytes((4 - len(out)) % (8 if is_wide else 4))
         position = len(out)
         inline, later = [], []
         for field, offset in form.fields:
@@ -74,6 +82,8 @@ class Encoder:
         for field, at, value in later:
             if type(value) is Tail:
                 self._tails.append((at, field.kind != "scalar", value.data))
+            elif field.name in _POOLED and field.kind == "numbers":
+                self._pool.setdefault((field, np.asarray(value, field.number.format).tobytes()), []).append(at)
             else:
                 _set_offset(out, at, self._child(field, value) - at)
         return position
