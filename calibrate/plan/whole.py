@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from calibrate.rules.rule import FLOAT, INT16, Scales, Table
+from calibrate.rules.rule import FLOAT, INT8, INT16, Scales, Table
 from qtools.dtypes import Range, integer_limits
 from qtools.graph import Graph, Model, Op, Tensor
 from qtools.text import shorten
@@ -23,7 +23,7 @@ class WholeNumbers:
 
 def find_whole_numbers(model: Model, table: Table, ranges: Mapping[str, Range], dtype: str) -> WholeNumbers:
     found = WholeNumbers()
-    for graph in model.graphs:
+    for graph in model.graphs if dtype in (INT8, INT16) else []:
         producers, whole = graph.producers(), whole_tensors(graph, table)
         indices = [op.input(0) for op in graph.ops if _casts(op, table) and "int" in op.outputs[0].dtype]
         fed = whole_tensors(graph, table, graph.inputs) if indices else set()

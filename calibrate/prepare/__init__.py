@@ -1,6 +1,7 @@
 """Float model -> float model that computes the same and quantizes well. One rewrite a file."""
 
 from calibrate.context import Context, Remarks
+from calibrate.prepare.balancing import balance_joined_features
 from calibrate.prepare.biases import complete_layers
 from calibrate.prepare.casts import cast_ids_first
 from calibrate.prepare.clamps import remove_idle_clamps
@@ -20,10 +21,12 @@ from calibrate.prepare.norms import rebuild_norms, spell_out_norms
 from calibrate.prepare.rewriting import Prepared, Rewrite, apply, prepare
 from calibrate.prepare.shapes import fix_input_shapes, make_static
 from calibrate.prepare.split_outputs import split_outputs
+from calibrate.prepare.weight_kernels import use_weight_kernels
 from qtools.graph import Model
 from qtools.text import counted
 
 __all__ = [
+    "FOR_FLOAT_ACTIVATIONS",
     "LOWERINGS",
     "REPAIRS",
     "Prepared",
@@ -45,16 +48,18 @@ REPAIRS: tuple[Rewrite, ...] = (
     bound_exponentials,
     lower_convolutions,
     complete_layers,
+    balance_joined_features,
     replace_loops,
     rebuild_norms,
 )
 LOWERINGS: tuple[Rewrite, ...] = (spell_out_norms, lower_operators)  # into operators that the target runs
+FOR_FLOAT_ACTIVATIONS: tuple[Rewrite, ...] = (complete_layers, use_weight_kernels)
 
 
-def to_float(model: Model) -> list[str]:
+def to_float(model: Model, *, for_integers: bool = True) -> list[str]:
     """Make a model as it was read into a plain float one, in place. Returns a note on each change."""
     remove_resets(model)
-    notes = inline_composites(model) + expand_sparse(model) + dequantize_model(model)
+    notes = inline_composites(model, keep_weightless=not for_integers) + expand_sparse(model) + dequantize_model(model)
     notes += read_lists(model) + standardize_transposed_convolutions(model)
     refuse_flex(model)
     folded, moved = fold_constants(model), 0

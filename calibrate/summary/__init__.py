@@ -12,11 +12,13 @@ from calibrate.candidate import Candidate
 from calibrate.context import Caution
 from calibrate.load import Loaded
 from calibrate.plan import Plan
+from calibrate.plan.records import op_name
 from calibrate.recipe import recipe_text
 from calibrate.result import Result
-from calibrate.rules.rule import FLOAT
+from calibrate.rules.rule import FLOAT, INT8
 from calibrate.runtime import RuntimeFailure
 from calibrate.runtime.reference import POOR_DB, Reference
+from calibrate.summary.interface import interface_remarks
 from calibrate.summary.tables import describe, operator_rows, tensor_rows
 from qtools.errors import QtoolsError
 from qtools.formats import read_model, write_model
@@ -28,10 +30,24 @@ if TYPE_CHECKING:
     from calibrate.search import Outcome
 
 _SUMMARY_VERSION = 1
+_POOR_KL = 0.5
 _RUINED_DB = 10.0  # above it, what plain min/max loses is what the default effort wins back
 
 
 def refuse_float_operators(candidate: Candidate) -> None:
+    """Those that the target cannot run at all, and with --strict any."""
+    plan = candidate.plan
+    for op in plan.model.ops():
+        if not plan.is_integer(op) and (lack := plan.table.lacks(op)):
+            why = (
+                f" It is not in integers because {plan.reasons[op]}."
+                if op in plan.reasons and not plan.table.objection(op, INT8)
+                else ""
+            )
+            raise QtoolsError(
+                f"{op.label} {shorten(op_name(op), 40)!r} cannot run on this target: TFLite Micro {lack}, and "
+                f"qtools knows no equivalent.{why} Replace it in the model, or cut it off with `qtools extract`."
+            )
     rows = (
         [row for row in operator_rows(candidate.plan) if row["precision"] == FLOAT]
         if candidate.context.options.strict
@@ -51,27 +67,36 @@ def summarize(
     context, plan, reference = loaded.context, candidate.plan, loaded.judged_on
     refuse_float_operators(candidate)
     try:
-        sqnr = reference.sqnr(candidate.content, context.runtime_for(candidate.model))
+        measured = reference.measure(candidate.content, context.runtime_for(candidate.model))
         verified = context.target.verify(candidate.content, context.workers)
     except RuntimeFailure as failure:
         raise QtoolsError(
             f"The quantized model does not run, so nothing was written: {failure}. "
-            "Keep the operator at fault in float with a --recipe."
+            "Replace the operator at fault in the model, or cut it off with `qtools extract`."
         ) from None
     warnings = [
         *verified.warnings,
         *[f"Verified on LiteRT only. {verified.missing_tool}"] * bool(verified.missing_tool),
     ]
     warnings += [*plan.warnings, *candidate.choices.overruled(plan)]
-    if (worst := min(sqnr.values(), default=POOR_DB)) < POOR_DB:
+    sqnr, language = measured.sqnr, measured.language
+    if language and language["kl"] > _POOR_KL:
+        warnings.append(f"The result is poor: its predictions diverge by {language['kl']:.2f} nats a token.")
+    elif not language and (worst := measured.sqnr_db) < POOR_DB:
         warnings.append(f"The result is poor: {worst:.1f} dB. {_advice(candidate, reference, worst)}")
     has_data = bool(len(context.samples) or loaded.evaluation)
-    summary = _run_summary(loaded, candidate, candidate.content, [*verified.notes, *map(Caution, warnings)])
+    summary = _run_summary(
+        loaded,
+        candidate,
+        candidate.content,
+        [*verified.notes, *interface_remarks(candidate, measured), *map(Caution, warnings)],
+    )
     summary |= describe(plan, read_model(candidate.content), sqnr)
     summary["samples"] |= {
         "measured": len(reference.indices) * has_data,
         "held_out": loaded.is_held_out or bool(loaded.evaluation),
     }
+    summary["language"] = language
     summary |= {"refinement": comparison, "goal": outcome and {"met": outcome.met, "sentence": outcome.sentence}}
     recipe = recipe_text(candidate.scheme.overrides, context.recipe)
     tensors = tensor_rows(plan, candidate.statistics.ranges())

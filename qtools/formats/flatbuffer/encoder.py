@@ -15,6 +15,7 @@ ALIGNMENT = 16
 _ESSENTIAL = {"compressionType", "dataFormat", "blockShape", "externalBuffer"}
 # Many tensors have equal ones, and no runtime writes to them, so each is stored once, after the tables.
 _POOLED = {"shape", "shapeSignature", "scale", "zeroPoint"}
+_SHORT, _MOST_SHARING = 32, 3  # the decoder refuses a file that refers to the same long vector over and over
 
 _set_offset = OFFSET.pack_into
 
@@ -45,8 +46,10 @@ class Encoder:
         """The file in pieces. Raises OverflowError if a vector lies beyond a flatbuffer's reach of 2 GB."""
         _set_offset(self._out, 0, self._table("Model", model))
         for (kind, content), places in self._pool.items():
-            position = self._child(kind, np.frombuffer(content, kind.number.format))
-            for at in places:
+            position = 0
+            for number, at in enumerate(places):
+                if not number or (len(content) > _SHORT and not number % _MOST_SHARING):
+                    position = self._child(kind, np.frombuffer(content, kind.number.format))
                 _set_offset(self._out, at, position - at)
         chunks: list[bytes | memoryview] = [memoryview(self._out)]
         end = len(self._out)
