@@ -66,7 +66,7 @@ def _choose(op: Op, plan: Plan, ranges: Mapping[str, Range]) -> tuple[str, str]:
     if objection := table.objection(op, wanted):
         other = INT8 if wanted == INT16 else INT16
         if wanted == INT8 or table.objection(op, other):
-            return FLOAT, objection
+            return FLOAT, table.packs(op) or objection
         wanted, reason = other, objection
     assert rule
     if rule.scales is not Scales.IGNORED:

@@ -12,7 +12,7 @@ from calibrate.rewrite.merging import merge_affine_ops
 from calibrate.rewrite.recurrent import set_operands
 from calibrate.rewrite.stored import WeightStore
 from calibrate.rules.layer import Layer
-from calibrate.rules.rule import FLOAT, INT8, INT16
+from calibrate.rules.rule import FLOAT, INT8, INT16, PACKED
 from qtools.affine import quantize
 from qtools.dtypes import Array, integer_limits
 from qtools.graph import Graph, Model, Op, Quantization, Signature, Tensor
@@ -174,6 +174,8 @@ class _GraphWriter:
                 scale = np.array([plan.read_as[op, layer.weights].scale], np.float32)
                 _set_bias(plan, op, twin, layer, bias.values if bias else np.zeros(channels), scale)
             twin.version = max(op.version, rule.versions[precision], rule.special_version(twin))
+        elif plan.table.packs(op) and "int" in plan.scheme.config(op).weights:
+            twin.extra = twin.extra | {"doc": PACKED}
         return twin
 
     def give_weights(self, op: Op, twin: Op) -> None:

@@ -14,6 +14,7 @@ from qtools.graph import CLAMPS, Op
 FLOAT, INT8, INT16 = "float32", "int8", "int16"
 DYNAMIC = "dynamic"  # float32 between operators, and 8 bits inside each, with a range found at run time
 HUGE = 1e30  # no encoding spans this and also resolves ordinary values
+PACKED = "its weights are to be stored in 8 bits"  # an operator's "doc", for the dialect's export
 REJECTED, ABORTS, SILENT = "rejected", "aborts", "silent"  # what a runtime does when a limit is broken
 
 
@@ -145,6 +146,7 @@ class Table:
     unusable: Mapping[str, Unusable] = field(default_factory=dict)
     channel_axis: Callable[[int], int] = lambda rank: rank - 1  # of an activation of that rank
     conversions: frozenset[str] = frozenset({"CAST", "QUANTIZE", "DEQUANTIZE"})  # never counted as float operators
+    packs: Callable[[Op], str | None] = lambda op: None  # how a float operator's weights are still stored in 8 bits
     lacks: Callable[[Op], str | None] = lambda op: None  # why the runtime cannot run it as it is: "has no kernel..."
     dequantizes_blocks: bool = False  # weights in blocks also serve a float kernel
 

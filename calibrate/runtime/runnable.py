@@ -18,8 +18,8 @@ Read = Callable[[Iterable[int]], Iterable[Sample]]
 
 
 def to_stored(values: Array, tensor: Tensor) -> Array:
-    if (values.dtype.name, tensor.dtype) == ("int64", "int32"):  # the input was narrowed for the target
-        return values.astype(np.int32)
+    if (values.dtype.name, tensor.dtype) in (("int64", "int32"), ("float32", "float16")):  # samples have the wider type
+        return values.astype(tensor.dtype)
     if not (tensor.is_quantized and tensor.quantization and values.dtype.kind == "f"):
         return values
     scale, zero_point = tensor.quantization.scale[0], tensor.quantization.zero_point[0]

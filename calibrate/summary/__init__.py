@@ -19,6 +19,7 @@ from calibrate.rules.rule import FLOAT, INT8
 from calibrate.runtime import RuntimeFailure
 from calibrate.runtime.reference import POOR_DB, Reference
 from calibrate.summary.interface import interface_remarks
+from calibrate.summary.size import size_remarks
 from calibrate.summary.tables import describe, operator_rows, tensor_rows
 from qtools.errors import QtoolsError
 from qtools.formats import read_model, write_model
@@ -89,7 +90,12 @@ def summarize(
         loaded,
         candidate,
         candidate.content,
-        [*verified.notes, *interface_remarks(candidate, measured), *map(Caution, warnings)],
+        [
+            *verified.notes,
+            *interface_remarks(candidate, measured),
+            *size_remarks(candidate, loaded.size),
+            *map(Caution, warnings),
+        ],
     )
     summary |= describe(plan, read_model(candidate.content), sqnr)
     summary["samples"] |= {

@@ -5,22 +5,33 @@ from dataclasses import replace
 import numpy as np
 
 from calibrate.context import Context, Remarks
+from calibrate.dialects.onnx.branches import open_branches
 from calibrate.dialects.onnx.dequantize import dequantize
 from calibrate.dialects.onnx.folding import fold_constants, learn_shapes, learn_types
 from calibrate.dialects.onnx.fusing import fuse_layers, respell_copies
+from calibrate.dialects.onnx.halves import widen_ends, widen_halves
 from calibrate.dialects.onnx.islands import keep_islands_float, leave_sums_unrounded
-from calibrate.dialects.onnx.upgrade import reread, upgrade
+from calibrate.dialects.onnx.upgrade import become, reread, upgrade
 from calibrate.dialects.unsigned import to_unsigned
 from calibrate.options import Options
 from calibrate.prepare.split_outputs import split_outputs
 from calibrate.rules.onnx import TABLE
-from calibrate.rules.rule import FLOAT
+from calibrate.rules.rule import FLOAT, PACKED
 from calibrate.runtime.onnx import PLANNED_IN_INT8
 from qtools.errors import InputError
 from qtools.graph import Model
 from qtools.graph.edit import drop_dead_ops, name_uniquely
 
-REPAIRS = LOWERINGS = FOR_FLOAT_ACTIVATIONS = ()  # ONNX Runtime has norms and masks of its own, which stay float
+
+def calibrate_branches(model: Model, context: Context) -> Remarks:
+    if remarks := open_branches(model, context):
+        to_float(model)
+        learn_shapes(model, context)
+    return remarks
+
+
+REPAIRS = FOR_FLOAT_ACTIVATIONS = (calibrate_branches,)
+LOWERINGS = ()  # ONNX Runtime has norms and masks of its own, which stay float
 
 
 def check_options(options: Options) -> None:
@@ -36,7 +47,7 @@ def check_options(options: Options) -> None:
 
 
 def to_float(model: Model, *, for_integers: bool = True) -> list[str]:
-    notes = dequantize(model) + upgrade(model)
+    notes = dequantize(model) + upgrade(model) + widen_halves(model)
     if fold_constants(model):
         reread(model)  # inference gets further from the folded shapes and pads
         fold_constants(model)
@@ -52,6 +63,8 @@ def to_float(model: Model, *, for_integers: bool = True) -> list[str]:
 
 
 def reshape_interface(model: Model, context: Context) -> Remarks:
+    if context.io != FLOAT:
+        widen_ends(model)
     if context.options.input_shapes:  # the inputs have their sizes already
         reread(model)
         to_float(model)
@@ -68,7 +81,20 @@ def export(quantized: Model, options: Options) -> Model:
     model = to_unsigned(quantized)
     respell_copies(model.graphs[0])
     leave_sums_unrounded(model.graphs[0])
+    _finish_nested(model)
     return replace(model, extra=model.extra | {PLANNED_IN_INT8: False})
+
+
+def _finish_nested(model: Model) -> None:
+    if any(op.kind == "If" or op.extra.get("doc") == PACKED for op in model.ops()):
+        from calibrate.dialects.onnx.packing import pack_weights
+        from qtools.formats.onnx.nesting import move_back
+        from qtools.formats.onnx.writer import to_proto
+
+        proto = to_proto(model)
+        pack_weights(proto)
+        move_back(proto.graph)
+        become(model, proto)
 
 
 def _check_layers(model: Model) -> None:

@@ -37,7 +37,7 @@ def upgrade(model: Model) -> list[str]:
             f"The model cannot be brought to operator set {_RAISED_OPSET}, without functions: "
             f"{' '.join(str(error).split())[-200:]}. Export it again with opset {_PER_CHANNEL_OPSET} or later."
         ) from None
-    _become(model, proto)
+    become(model, proto)
     return notes
 
 
@@ -45,10 +45,10 @@ def reread(model: Model) -> None:
     """Infer every shape afresh, in place."""
     from qtools.formats.onnx.writer import to_proto
 
-    _become(model, to_proto(model))
+    become(model, to_proto(model))
 
 
-def _become(model: Model, proto: "ModelProto") -> None:
+def become(model: Model, proto: "ModelProto") -> None:
     from qtools.formats.onnx.reader import from_proto
 
     vars(model).update(vars(from_proto(proto)))

@@ -3,6 +3,7 @@
 from typing import Any
 
 from calibrate.rules.onnx import channels, layers
+from calibrate.rules.onnx.packing import packs
 from calibrate.rules.rule import INT8, Rule, Scales, Table
 from qtools.graph import Op
 
@@ -72,6 +73,7 @@ TABLE = Table(
     "ONNX Runtime",
     f"{__name__}:TABLE",
     RULES,
+    packs=packs,
     channel_axis=channels.channel_axis,
     conversions=frozenset({"Cast", "QUANTIZE", "DEQUANTIZE"}),
 )

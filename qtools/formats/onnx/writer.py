@@ -56,14 +56,14 @@ def _write_node(node: NodeProto, op: Op) -> None:
     node.attribute.extend(helper.make_attribute(key, value) for key, value in op.options.items())
     node.attribute.extend(AttributeProto.FromString(stored) for stored in op.extra.get("attributes", []))
     for inner in subgraphs(node):
-        _rename_captures(inner, dict(zip(captures, names[real_inputs:], strict=True)))
+        rename_captures(inner, dict(zip(captures, names[real_inputs:], strict=True)))
 
 
-def _rename_captures(graph: GraphProto, names: Mapping[str, str]) -> None:
+def rename_captures(graph: GraphProto, names: Mapping[str, str]) -> None:
     names = {name: names[name] for name in captured_names(graph) if name in names}
     for value in graph.output:
         value.name = names.get(value.name, value.name)
     for node in graph.node:
         node.input[:] = [names.get(name, name) for name in node.input]
         for inner in subgraphs(node):
-            _rename_captures(inner, names)
+            rename_captures(inner, names)
