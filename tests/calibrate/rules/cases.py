@@ -129,6 +129,10 @@ def _of_positive(kind):
     return lambda b, x: b.op(kind, [positive(b, x)])
 
 
+def _rounding(kind):
+    return lambda b, x: b.op(kind, [b.op("MUL", [x, 30.0])])
+
+
 def _binary(kind, dtype="float32"):
     return lambda b, x: b.op(kind, [x, other(b, x)], dtype=dtype)
 
@@ -204,6 +208,7 @@ _PLAIN = "ABS ELU EXP GELU HARD_SWISH L2_NORMALIZATION LOGISTIC LOG_SOFTMAX RELU
 
 CASES = {
     **{kind: _unary(kind) for kind in _PLAIN.split()},
+    **{kind: _rounding(kind) for kind in ("CEIL", "FLOOR", "ROUND")},
     **{kind: _of_positive(kind) for kind in ("LOG", "RSQRT", "SQRT")},
     **{kind: _binary(kind) for kind in ("ADD", "MAXIMUM", "MINIMUM", "MUL", "SQUARED_DIFFERENCE", "SUB")},
     **{kind: _compare(kind) for kind in ("GREATER", "GREATER_EQUAL", "LESS", "LESS_EQUAL")},

@@ -10,25 +10,26 @@ from tests.support import Builder
 SIZE = int(np.prod(SHAPE))
 
 
-def random_model(seed, kinds=tuple(CASES)):
-    """A float model's bytes, and data for it."""
+def random_model(seed, cases=CASES, count=6, extreme=True):
+    """A float model's bytes, and `count` samples for it."""
     b = Builder(seed)
     rng, pool = b.rng, [b.input("x", SHAPE)]
     outputs = []
     for _ in range(rng.integers(2, 7)):
-        x = _distort(b, pool[-1] if rng.random() < 0.6 else rng.choice(pool), pool)
-        kind = str(rng.choice(sorted(kinds))) if rng.random() < 0.75 else rng.choice(["CONV_2D", "FULLY_CONNECTED"])
+        x = _distort(b, pool[-1] if rng.random() < 0.6 else rng.choice(pool), pool, extreme)
+        kind = str(rng.choice(sorted(cases))) if rng.random() < 0.75 else rng.choice(["CONV_2D", "FULLY_CONNECTED"])
         first = len(b.ops)
-        result = CASES[kind](b, x)
+        result = cases[kind](b, x)
         result = result[0] if isinstance(result, list) else result
-        if rng.random() < 0.4:
+        if rng.random() < 0.4 and extreme:
             _distort_constants(rng, b.ops[first:])
         if rng.random() < 0.3:
             outputs.append(result)
         pool.append(_as_input(b, result))
     for op in b.ops:
         op.version = 2 if op.kind == "BROADCAST_TO" else 1
-    data = b.samples(6)["x"] * _magnitude(rng) + rng.choice([0, 0, 0, 5, -300])
+    data = b.samples(count)["x"]
+    data = data * _magnitude(rng) + rng.choice([0, 0, 0, 5, -300]) if extreme else data
     model = model_of(b, *dict.fromkeys([*outputs, pool[-1]]))
     return write_model(model), {"x": data.astype(np.float32)}
 
@@ -37,9 +38,9 @@ def _magnitude(rng):
     return 10.0 ** rng.choice([0, 0, 0, -2, 2, -5, 5, -12, 12])
 
 
-def _distort(b, x, pool):
+def _distort(b, x, pool, extreme):
     match b.rng.integers(8):
-        case 0:
+        case 0 if extreme:
             return b.op("MUL", [x, _magnitude(b.rng) * b.rng.choice([1, 1, -1, 0])])
         case 1 | 2:
             kind = str(b.rng.choice(["ADD", "SUB", "MUL", "MAXIMUM", "MINIMUM", "SQUARED_DIFFERENCE", "DIV"]))
