@@ -12,6 +12,7 @@ from calibrate.data import Sample
 from calibrate.methods.answers import THRESHOLDS, answers
 from calibrate.report.study import Study
 from calibrate.report.tally import Tally
+from calibrate.runtime.detections import Detections
 from calibrate.runtime.reference import Outputs, decibels, output_labels, powers
 from calibrate.runtime.workers import Shard, Workers
 from qtools.dtypes import Array
@@ -76,7 +77,8 @@ def _start(study: Study, keep: bool) -> Callable[[Shard], tuple[Tally, list[tupl
         study.quantized.open(study.samples),
         _output_tensors(study),
     )
-    labels = study.samples.labels
+    labels, model = study.samples.labels, study.original.runnable.model
+    detections = Detections.of(model, output_labels(model))
     batch = 0 if labels is None or labels.min() < 0 else len(labels) // len(study.samples)
     classes = int(labels.max()) + 1 if labels is not None else 0
 
@@ -86,6 +88,7 @@ def _start(study: Study, keep: bool) -> Callable[[Shard], tuple[Tally, list[tupl
             ours, theirs = run_original(sample), run_quantized(sample)
             wanted = {label: ours[t.name] for label, t in tensors.items() if t.name in ours}
             got = {n: real_values(study.pairing.outputs[tensors[n]], theirs[tensors[n].name]) for n in wanted}
+            got = detections.align(wanted, got)[0]
             numeric = [label for label, values in wanted.items() if values.dtype.kind in "fiub"]
             errors = [(*_score(tally, n, tensors[n], wanted[n], got[n]), n) for n in numeric]
             mse, sqnr, label = min(errors, key=lambda error: error[1], default=(0.0, 0.0, ""))

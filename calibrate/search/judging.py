@@ -77,7 +77,9 @@ def run_candidate(
     runnable = replace(
         reference.runnable, model=read_model(candidate.content), content=candidate.content, runtime=runtime
     )
-    return list(run_model(runnable, reference.samples, indices, reference.workers, label))
+    wanted = dict(zip(reference.indices, reference.outputs, strict=True))
+    results = zip(indices, run_model(runnable, reference.samples, indices, reference.workers, label), strict=True)
+    return [reference.detections.align(wanted[index], got)[0] for index, got in results]
 
 
 def sample_powers(wanted: Sequence[Outputs], got: Sequence[Outputs]) -> list[Array]:
