@@ -82,6 +82,7 @@ class _Solver:
                     self.read[op, index] = self.new_group(tensor, dtype, symmetric=True)
                 else:
                     self.read[op, index] = self.view(tensor, dtype)
+                    self.read[op, index].symmetric |= index in rule.fast_if_symmetric
 
     def place_state(self, op: Op, output: Group) -> None:
         """The output is also the next step's state, so no reader may narrow it."""

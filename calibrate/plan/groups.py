@@ -67,6 +67,7 @@ class Group:
             return False
         second.parent = first
         first.cover(second.low, second.high)
+        first.symmetric |= second.symmetric
         first.reason = first.reason if first.fixed else reason
         return True
 

@@ -15,6 +15,7 @@ from calibrate.prepare.exponentials import bound_exponentials
 from calibrate.prepare.loops import replace_loops
 from calibrate.prepare.loops.lists import read_lists, refuse_flex
 from calibrate.prepare.loops.state import remove_resets
+from calibrate.prepare.masks.idle import remove_idle_masks
 from calibrate.prepare.masks.inputs import shrink_all_masks
 from calibrate.prepare.mediapipe import standardize_transposed_convolutions
 from calibrate.prepare.norms import rebuild_norms, spell_out_norms
@@ -41,6 +42,7 @@ __all__ = [
 
 
 REPAIRS: tuple[Rewrite, ...] = (
+    remove_idle_masks,
     shrink_all_masks,
     remove_idle_clamps,
     cast_ids_first,
@@ -53,7 +55,7 @@ REPAIRS: tuple[Rewrite, ...] = (
     rebuild_norms,
 )
 LOWERINGS: tuple[Rewrite, ...] = (spell_out_norms, lower_operators)  # into operators that the target runs
-FOR_FLOAT_ACTIVATIONS: tuple[Rewrite, ...] = (complete_layers, use_weight_kernels)
+FOR_FLOAT_ACTIVATIONS: tuple[Rewrite, ...] = (remove_idle_masks, complete_layers, use_weight_kernels)
 
 
 def to_float(model: Model, *, for_integers: bool = True) -> list[str]:

@@ -85,6 +85,7 @@ class Rule:
     nonzero_input: int | None = None  # the kernel fails on a zero there
     nonnegative_input: int | None = None
     symmetric_inputs: tuple[int, ...] = ()  # constants there get a zero point of 0
+    fast_if_symmetric: tuple[int, ...] = ()  # computed inputs that need one too, or the delegate leaves the operator
     int8_inputs: tuple[int, ...] = ()  # int8 even among int16 activations
     int4_weights: tuple[str, ...] = ()  # the precisions whose kernel takes them
     int4_per_channel: bool = True
