@@ -96,8 +96,9 @@ class Candidate:
     def with_overrides(self, overrides: Mapping[str, Override]) -> Candidate:
         """Layers that were fitted to other precisions would cancel errors that are no longer there, so none is kept."""
         names = set(map(op_name, self.model.ops()))
-        own = {name: override for name, override in overrides.items() if name in names}
-        return replace(self, scheme=replace(self.scheme, overrides={**self.scheme.overrides, **own}), fitted={})
+        earlier = self.scheme.overrides
+        own = {name: override.after(earlier.get(name)) for name, override in overrides.items() if name in names}
+        return replace(self, scheme=replace(self.scheme, overrides={**earlier, **own}), fitted={})
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ _NPUS = {55: (32, 64, 128, 256), 65: (256, 512), 85: (128, 256, 512, 1024, 2048)
 CHOICES: dict[str, tuple[str, ...]] = {
     "effort": tuple(STEPS_BY_EFFORT),
     "method": ("minmax", "percentile", "sample-percentile", "moving-average", "mse", "kl"),
-    "activations": ("int8", "int16", "uint8", "dynamic", "float32"),
+    "activations": ("int8", "int16", "uint8", "dynamic", "float32", "auto"),
     "weights": ("int8", "int4", "int2", "float16"),
     "dense_scales": ("per-tensor", "per-channel"),
     "io": ("float32", "int8", "uint8", "int16"),
@@ -36,6 +36,8 @@ SOURCE_SUFFIXES = (".c", ".cc", ".cpp", ".cxx")
 def weights_fault(activations: str, weights: str, block: int, setting: str) -> str | None:
     """Why no kernel takes that combination. `setting` formats a name and a value as the user writes them."""
     say = setting.format
+    if activations == "auto":
+        activations = "float32" if weights == "float16" else "dynamic"
     if weights == "float16" and activations != "float32":
         return f"{say('weights', weights)} needs {say('activations', 'float32')}"
     if weights == "int2" and activations not in ("dynamic", "float32"):
@@ -69,6 +71,7 @@ class Options:
     min_sqnr: float | None = None
     max_drop: float | None = None
     max_arena: int | None = None
+    max_size: int | None = None
     eval_data: DataSource | None = None
     input_shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     feedback: Mapping[str, str] = field(default_factory=dict)
@@ -94,7 +97,7 @@ class Options:
             for value in given if name == "skip" and not isinstance(given, str) else [given]:
                 if value not in allowed and not (value is None and name in ("method", "io", "npu", "dense_scales")):
                     raise InputError(f"{name} cannot be {value!r}. Choose from: {', '.join(allowed)}.")
-        for name in ("samples", "jobs", "block", "max_arena"):
+        for name in ("samples", "jobs", "block", "max_arena", "max_size"):
             if (count := getattr(self, name)) is not None and not (isinstance(count, Integral) and int(count) >= 1):
                 raise InputError(f"--{name.replace('_', '-')} is {count!r}. Give a whole number, 1 or more.")
         if self.min_sqnr is not None and not math.isfinite(self.min_sqnr):
@@ -105,14 +108,16 @@ class Options:
             raise InputError("--percentiles takes a low and a high value from 0 to 100, such as: 1 99.")
         if self.percentiles and "percentile" not in (self.method or ""):
             raise InputError("--percentiles needs --method percentile or --method sample-percentile.")
-        if self.io == "int16" and self.activations != "int16":
+        if self.io == "int16" and self.activations not in ("int16", "auto"):
             raise InputError("--io int16 needs --activations int16.")
         self._check_weights()
         if self.npu and self.target != "ethos-u":
             raise InputError("--npu needs --target ethos-u.")
         if self.max_arena and self.target == "litert":
             raise InputError("--max-arena is about TFLite Micro's memory. Add --target tflm or --target ethos-u.")
-        if self.record_only and (self.has_goal or self.max_arena):
+        if self.activations == "auto" and (self.record_only or self.statistics or self.save_statistics):
+            raise InputError("Recorded ranges and statistics are for one kind of activations. Name it, not auto.")
+        if self.record_only and (self.has_goal or self.max_arena or self.max_size):
             raise InputError("--record-only quantizes nothing, so it cannot meet a goal. Leave out one of the two.")
         if self.record_only and self.save_statistics:
             raise InputError("--record-only skips the repairs that saved statistics need. Make them in two runs.")

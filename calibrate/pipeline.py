@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from calibrate.candidate import Candidate, Step
 from calibrate.data import DataSource
-from calibrate.load import load
+from calibrate.load import Loaded, load
 from calibrate.options import Options
 from calibrate.plan import Override
 from calibrate.refine.baseline import check_recipe, make_baseline, save_statistics
@@ -14,7 +14,7 @@ from calibrate.refine.equalization import equalize_channels
 from calibrate.refine.outliers import separate_outliers
 from calibrate.refine.pooling import split_global_pools
 from calibrate.refine.rows import equalize_rows
-from calibrate.refine.selection import select
+from calibrate.refine.selection import Goal, Selection, select
 from calibrate.refine.widening import widen
 from calibrate.result import Result
 from calibrate.summary import refuse_float_operators, summarize, summarize_recording
@@ -45,32 +45,44 @@ def calibrate(model: ModelSource, data: DataSource | None, options: Options) -> 
     Raises `qtools.InputError` for wrong input, and `qtools.QtoolsError` if no working model could be made.
     """
     loaded = load(model, data, options)
-    baseline = make_baseline(loaded)
     if options.record_only:
-        return summarize_recording(loaded, check_recipe(baseline))
+        return summarize_recording(loaded, check_recipe(make_baseline(loaded)))
+    if options.activations != "auto" and not options.has_goal:
+        return summarize(quantize(loaded))
+
+    from calibrate.search.modes import choose_mode, compare_with_uniform
+
+    if options.activations == "auto":
+        return summarize(choose_mode(loaded, quantize))
+    return summarize(compare_with_uniform(loaded, quantize(loaded), quantize))
+
+
+def quantize(loaded: Loaded) -> Selection:
+    """For one choice of activations."""
+    options = loaded.context.options
+    baseline = make_baseline(loaded)
     refuse_float_operators(baseline)
     rewritten = refine(baseline, REWRITES)
     refined = refine(rewritten, STEPS)
     widened = widen(refined, loaded.reference)
     candidates = (widened(baseline), widened(rewritten), widened(refined))
     selection = select(*candidates, loaded)
-    if not (options.has_goal or options.max_arena):
-        return summarize(loaded, selection.candidate, comparison=selection.comparison)
+    if not (options.has_goal or options.max_arena or options.max_size):
+        return selection
 
-    from calibrate.search import meet_goal
-    from calibrate.search.arena import meet_within_arena
+    from calibrate.search.goals import meet_goals
 
     def refit(overrides: Mapping[str, Override]) -> Candidate:
         baseline, rewritten, refined = (candidate.with_overrides(overrides) for candidate in candidates)
         return select(baseline, rewritten, refined, loaded).candidate
 
-    outcome = (meet_within_arena if options.max_arena else meet_goal)(selection.candidate, loaded.judged_on, refit)
-    return summarize(loaded, outcome.candidate, outcome=outcome)
+    outcome = meet_goals(selection.candidate, loaded.judged_on, refit)
+    return Selection(loaded, outcome.candidate, goal=Goal(outcome.met, outcome.sentence))
 
 
 def refine(candidate: Candidate, steps: Iterable[Step]) -> Candidate:
-    options = candidate.context.options
+    context = candidate.context
     for step in steps:  # those with a name serve fixed ranges
-        if step.name is None or (step.name in options.steps and not options.has_float_activations):
+        if step.name is None or (step.name in context.options.steps and context.needs_ranges):
             candidate = step.run(candidate)
     return candidate

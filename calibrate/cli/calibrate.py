@@ -2,8 +2,10 @@
 
 import argparse
 import json
+import re
 import sys
 from dataclasses import fields
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--skip", action="append", choices=CHOICES["skip"], help="switch a step off; may be repeated")
     add("--min-sqnr", type=float, metavar="DB", help="raise operators' precision until every output reaches this")
     add("--max-drop", type=float, metavar="POINTS", help="the same, for the loss of top-1 accuracy on --eval")
-    add("--max-arena", type=int, metavar="BYTES", help="keep TFLite Micro's tensor arena within this")
+    add("--max-size", type=_bytes, metavar="BYTES", help="the most accurate model within this, such as 250kB or 1.5MB")
+    add("--max-arena", type=_bytes, metavar="BYTES", help="keep TFLite Micro's tensor arena within this")
     add("--eval", dest="eval_data", type=Path, metavar="DATA", help="measure on this data, not on held-out samples")
     add("--recipe", type=Path, metavar="FILE.toml", help="precision, method or range by operator or tensor")
     add("--save-recipe", type=Path, metavar="FILE.toml", help="write the precisions that were chosen")
@@ -43,8 +46,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--activations",
         choices=CHOICES["activations"],
-        help="default: int8; dynamic suits transformers on a CPU; float32 quantizes the weights alone; "
-        "uint8 is for Circle and ONNX",
+        help="default: int8; auto picks the best; dynamic suits transformers on a CPU; "
+        "float32 quantizes the weights alone; uint8 is for Circle and ONNX",
     )
     add("--weights", choices=CHOICES["weights"], help="default: int8")
     add("--block", type=int, metavar="N", help="for int4: a scale for every N weights of a row, such as 32")
@@ -114,6 +117,12 @@ def run(args: argparse.Namespace) -> int:
     summary = {"output": str(output), **result.summary}
     print(json.dumps(summary, indent=2) if args.json else format_summary(summary))
     return 0 if result.goal_met else 1
+
+
+def _bytes(text: str) -> int:
+    if not (found := re.fullmatch(r"(\d+\.?\d*|\.\d+) *(|k|m|g|ki|mi|gi)b?", text.strip().lower())):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 250000, 250kB, 1.5MB or 2MiB")
+    return int(Decimal(found[1]) * (1024 if "i" in found[2] else 1000) ** " kmg".index(found[2][:1]))
 
 
 def _pair(text: str) -> tuple[str, str]:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from calibrate.methods.predictions import describe_language
+from calibrate.runtime.timing import describe_latency
 from qtools.text import columns, counted, printable, shorten
 
 _NAMES_SHOWN = 3
@@ -21,6 +22,7 @@ def format_summary(summary: dict[str, Any]) -> str:
         *_exceptions(summary["exceptions"]),
         *map(printable, summary["notes"]),
         *_deployment(summary),
+        *describe_latency(summary.get("speed")),
         "",
         columns([("", "name", "type", "scale", "zero point", "SQNR"), *_ends(summary)]),
     ]

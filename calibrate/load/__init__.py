@@ -17,6 +17,7 @@ from calibrate.language.passages import calibration_runs, hold_out, record
 from calibrate.load.holdout import split_samples
 from calibrate.load.language import read_text
 from calibrate.options import Options
+from calibrate.prepare.composites import COMPOSITE
 from calibrate.recipe import Recipe, read_recipe
 from calibrate.rules.rule import FLOAT
 from calibrate.runtime.reference import Reference
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from calibrate.load.saved import Saved
 
 _MEASURED_WHEN_FAST = 12
+_NEEDS_SAMPLES = "Calibration needs samples. Give DATA or saved --statistics, or use --activations dynamic."
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,21 @@ class Loaded:
     def judged_on(self) -> Reference:
         return self.evaluation or self.reference
 
+    def with_activations(self, activations: str) -> Loaded:
+        """The same run for another --activations. Raises `InputError` if the options or the format rule it out."""
+        before, dialect = self.context.options, dialect_of(self.context.format)
+        options = replace(before, activations=activations)
+        dialect.check_options(options)
+        self.context.recipe.check(activations, options.weights)
+        if not (options.has_float_activations or len(self.context.samples) or self.saved):
+            raise InputError(_NEEDS_SAMPLES)
+        original, remarks, io = self.original, self.remarks, self.context.io
+        if not options.has_float_activations and any(op.kind == COMPOSITE for op in original.ops()):
+            original = original.copy()
+            remarks = [*remarks, *dialect.to_float(original)]
+        io = FLOAT if options.has_float_activations else options.io_type if io == before.io_type else io
+        return replace(self, context=replace(self.context, options=options, io=io), original=original, remarks=remarks)
+
     @property
     def size(self) -> int:
         source = self.context.source
@@ -58,9 +75,10 @@ class Loaded:
 def load(source: ModelSource, data: DataSource | None, options: Options) -> Loaded:
     recipe = read_recipe(options.recipe) if options.recipe else Recipe()
     recipe.check(options.activations, options.weights)
-    if data is None and options.statistics is None and (recipe.needs_ranges or not options.has_float_activations):
-        raise InputError("Calibration needs samples. Give DATA or saved --statistics, or use --activations dynamic.")
-    if data is None and options.eval_data is None and options.has_goal:
+    for_integers = not options.has_float_activations and options.activations != "auto"
+    if data is None and options.statistics is None and (recipe.needs_ranges or for_integers):
+        raise InputError(_NEEDS_SAMPLES)
+    if data is None and options.eval_data is None and (options.has_goal or options.max_size):
         raise InputError("A goal is judged on samples. Give DATA or --eval.")
     paths: list[object] = [source, data, options.eval_data, options.recipe, options.statistics, options.tokenizer]
     paths.append(options.class_names)
@@ -76,7 +94,7 @@ def load(source: ModelSource, data: DataSource | None, options: Options) -> Load
     )
     if io == "int16" and options.activations != "int16":
         options = replace(options, activations="int16")  # a recalibrated model keeps its interface
-    remarks = dialect.to_float(original, for_integers=not options.has_float_activations)
+    remarks = dialect.to_float(original, for_integers=for_integers)
     name_uniquely(original)
     share_equal_constants(original)
     saved = None
@@ -115,7 +133,7 @@ def load(source: ModelSource, data: DataSource | None, options: Options) -> Load
         options, target, samples, workers, range(len(samples)), (), feedback, recipe, io, format, source, paths
     )
     held_out: list[int] = []
-    if len(samples) and (options.steps or options.has_goal or options.recipe):
+    if len(samples) and (options.steps or options.has_goal or options.max_size or options.recipe):
         fitted, held_out, left_out = split_samples(context, context.runnable(original).is_stream)
         context, remarks = replace(context, fitted=fitted, held_out=held_out), remarks + left_out
     remarks += dialect.reshape_interface(original, context)

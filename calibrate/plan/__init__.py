@@ -31,7 +31,13 @@ def make_plan(model: Model, table: Table, ranges: Mapping[str, Range], scheme: S
 def _unmet_weights(plan: Plan) -> list[str]:
     wanted = plan.scheme.default.weights
     layers = [op for op in plan.precision if plan.is_integer(op) and plan.table.layer(op)]
-    kinds = sorted({op.kind for op in layers if plan.weight_type(op) != wanted and not plan.is_tied(op)})
+    kinds = sorted(
+        {
+            op.kind
+            for op in layers
+            if plan.weight_type(op) != wanted == plan.scheme.config(op).weights and not plan.is_tied(op)
+        }
+    )
     message = f"{plan.table.runtime} has no such kernel with {wanted} weights, so these keep int8: {', '.join(kinds)}."
     return [message] if kinds else []
 

@@ -49,6 +49,11 @@ class Override:
     by_recipe: bool = False
     is_binding: bool = False  # no search may change it
 
+    def after(self, earlier: "Override | None") -> "Override":
+        """Narrow weights stay when the activations change."""
+        kept = {} if earlier is None or earlier.changes.get("weights") == FLOAT else earlier.changes
+        return replace(self, changes={**kept, **self.changes})
+
     @staticmethod
     def to(precision: str, reason: str, by_recipe: bool = False) -> "Override":
         """In float, the operator's weights are float too."""

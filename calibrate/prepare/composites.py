@@ -9,7 +9,7 @@ from qtools.graph import Graph, Model, Op, Tensor
 from qtools.graph.splice import bypass
 from qtools.text import counted
 
-_COMPOSITE = "STABLEHLO_COMPOSITE"
+COMPOSITE = "STABLEHLO_COMPOSITE"
 _DEEPEST = 32
 
 
@@ -20,7 +20,7 @@ def inline_composites(model: Model, keep_weightless: bool = False) -> list[str]:
         ops = model.graphs[call.options.get("decomposition_subgraph_index", 0)].ops
         return any(layer_of(op) or op.called_graphs or op.kind in ("EMBEDDING_LOOKUP", "GATHER") for op in ops)
 
-    calls = {op for op in model.ops() if op.kind == _COMPOSITE and (not keep_weightless or has_weights(op))}
+    calls = {op for op in model.ops() if op.kind == COMPOSITE and (not keep_weightless or has_weights(op))}
     bodies, count = {index for op in calls for index in op.called_graphs.values()}, len(calls)
     if not count:
         return []
@@ -33,7 +33,7 @@ def inline_composites(model: Model, keep_weightless: bool = False) -> list[str]:
 
 
 def _expand(model: Model, call: Op, copies: dict[Op, Tensor], depth: int) -> list[Op]:
-    if call.kind != _COMPOSITE:
+    if call.kind != COMPOSITE:
         return [call]
     body = model.graphs[call.options.get("decomposition_subgraph_index", 0)]
     if depth > _DEEPEST or (len(body.inputs), len(body.outputs)) != (len(call.operands), len(call.outputs)):

@@ -19,7 +19,7 @@ from qtools.formats import release_mapped_pages
 from qtools.graph import Graph, Op, Quantization, Tensor
 from qtools.graph.splice import Ops
 
-_AS_A_LAYER = Layer(0, 1, 2, out_axis=0, in_axis=1)  # a table
+AS_A_LAYER = Layer(0, 1, 2, out_axis=0, in_axis=1)  # a table
 _DEQUANTIZE_VERSIONS = {"float16": 3, "int8": 5, "int4": 6, "int2": 7}
 _FEWEST_HALVED = 1024  # values; a smaller constant does not repay its DEQUANTIZE
 
@@ -86,7 +86,7 @@ class WeightStore:
         form, weights = self.plan.stored[op], self.plan.weight_sets[op]
         if (weights, form) in self.constants:
             return self.constants[weights, form]
-        source, layer = weights.weights, next(iter(weights.layers.values()), _AS_A_LAYER)
+        source, layer = weights.weights, next(iter(weights.layers.values()), AS_A_LAYER)
         if form.dtype == "float16":
             stored = Tensor.constant(source.name, _within_float16(source.values), form.dtype)
         else:

@@ -1,8 +1,10 @@
 """Run a model on LiteRT, with XNNPACK on."""
 
 import tempfile
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,7 @@ from qtools.errors import QtoolsError
 from qtools.formats import release_mapped_pages, write_model
 from qtools.formats.flatbuffer.writer import flatbuffer_chunks
 from qtools.formats.tflite import SCHEMA
-from qtools.graph import Model
+from qtools.graph import Model, Op
 from qtools.graph.edit import constant_bytes
 
 _TOO_LARGE_TO_PACK = 1 << 30  # bytes of float weights
@@ -46,7 +48,7 @@ def _open_mapped(model: Model) -> "LiteRtSession":
 
 class LiteRtSession:
     def __init__(self, model: Model, **source: Any) -> None:
-        self.model = model
+        self.model, self.is_typical = model, "model_content" in source
         self.recurrent = any(tensor.is_variable for tensor in model.tensors())
         is_dynamic = any(tensor.is_dynamic for tensor in model.graphs[0].inputs) and not self.recurrent
         try:
@@ -74,6 +76,22 @@ class LiteRtSession:
             raise _failure(error) from None
         return [read(position, view()) if read else view().copy() for position, view in enumerate(self.outputs)]
 
+    @cached_property
+    def left_by_delegate(self) -> dict[str, int]:
+        """Of the first graph. A delegate's node stands for all that lies between its inputs and its outputs."""
+        nodes = self.interpreter._get_ops_details()
+        delegates = [node for node in nodes if node["op_name"] == "DELEGATE"]
+        left = {node["index"]: node for node in nodes if node["op_name"] != "DELEGATE"}
+        makers = {int(tensor): index for index, node in left.items() for tensor in node["outputs"]}
+        for delegate in delegates:
+            needed, given = [*delegate["outputs"]], set(delegate["inputs"])
+            for tensor in needed:  # grows
+                if tensor not in given and (node := left.pop(makers.get(tensor, -1), None)):
+                    needed += [*node["inputs"]]
+        ops = self.model.graphs[0].ops
+        kinds = (ops[index].label for index in left if index < len(ops) and _runs_every_time(ops[index]))
+        return dict(Counter(kinds).most_common())
+
     def _run_main(self, feed: Mapping[str, Array]) -> None:
         if resized := {name: feed[name].shape for name in self.inputs if feed[name].shape != self.shapes[name]}:
             for name, shape in resized.items():
@@ -93,6 +111,11 @@ class LiteRtSession:
             values = runner(**{key: feed[tensor.name] for key, tensor in signature.inputs.items()})
         by_tensor = {tensor: values[key] for key, tensor in signature.outputs.items()}
         return [by_tensor[tensor] for tensor in self.model.graphs[graph].outputs]
+
+
+def _runs_every_time(op: Op) -> bool:
+    """Constants are dequantized once, and variables' handles do nothing."""
+    return not all(tensor.is_constant for tensor in op.operands) and not op.kind.endswith("_VARIABLE")
 
 
 def _failure(error: Exception) -> RuntimeFailure:

@@ -13,6 +13,7 @@ from calibrate.methods.predictions import compare_predictions, language_figures
 from calibrate.runtime import RuntimeFailure
 from calibrate.runtime.detections import Detections
 from calibrate.runtime.runnable import Runnable
+from calibrate.runtime.timing import Timing
 from calibrate.runtime.workers import Shard, Workers
 from qtools.dtypes import Array
 from qtools.errors import InputError
@@ -31,6 +32,7 @@ class Measurement:
     columns: dict[str, Columns] = field(default_factory=dict)
     agreeing: int = 0  # of a detector's boxes
     detections: int = 0
+    timing: Timing | None = None
 
     @property
     def sqnr(self) -> dict[str, float]:
@@ -96,10 +98,11 @@ class Reference:
     def compare(self, results: Iterable[Outputs]) -> Measurement:
         rows: dict[str, list[tuple[float, float]]] = {}
         columns: dict[str, Columns] = {}
-        predictions, found = [], np.zeros(2, int)
+        predictions, found, timings = [], np.zeros(2, int), []
         for index, wanted, given in zip(self.indices, self.outputs, results, strict=True):
             got, *counts = self.detections.align(wanted, given)
             found += counts
+            timings.append(getattr(given, "timing", None))
             for label, values in wanted.items():
                 rows.setdefault(label, []).append(powers(values, got[label]))
                 if (own := Columns.of(values, got[label])) and columns.setdefault(label, own) is not own:
@@ -108,9 +111,21 @@ class Reference:
                 ((label, logits),) = wanted.items()
                 predictions.append(compare_predictions(logits, got[label], self.next_tokens[index]))
         language = language_figures(np.concatenate(predictions)) if predictions else None
-        return Measurement(
-            {label: np.array(pairs) for label, pairs in rows.items()}, language, columns, *found.tolist()
-        )
+        by_output = {label: np.array(pairs) for label, pairs in rows.items()}
+        return Measurement(by_output, language, columns, int(found[0]), int(found[1]), _quickest(timings))
+
+
+class _Timed(Outputs):
+    timing: Timing
+
+
+def timing_of(results: Iterable[Outputs]) -> Timing | None:
+    return _quickest([getattr(outputs, "timing", None) for outputs in results])
+
+
+def _quickest(timings: Sequence[Timing | None]) -> Timing | None:
+    """Other work on the machine only ever adds to a time."""
+    return min(filter(None, timings), key=lambda timing: timing.seconds or math.inf, default=None)
 
 
 def output_labels(model: Model) -> dict[int, dict[str, str]]:
@@ -148,10 +163,12 @@ def _start(runnable: Runnable, samples: Samples) -> Callable[[Shard], list[Outpu
     runner, labels = runnable.open(samples.read), output_labels(runnable.model)
 
     def run(shard: Shard) -> list[Outputs]:
-        results = ((sample.graph, runner.outputs(sample)) for sample in samples.read(shard))
-        return [
-            {label: values[name] for label, name in labels[graph].items() if name in values}
-            for graph, values in results
-        ]
+        results: list[Outputs] = []
+        for sample in samples.read(shard):
+            values = runner.outputs(sample)
+            outputs = _Timed({label: values[name] for label, name in labels[sample.graph].items() if name in values})
+            outputs.timing = runner.timing(is_timed=sample.graph == samples.graph_of(0))
+            results.append(outputs)
+        return results
 
     return run

@@ -1,5 +1,6 @@
 """Run a float or quantized model in real units, with inputs and outputs named as the user knows them."""
 
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from calibrate.data import Sample
 from calibrate.runtime import Reader, Session, open_session
+from calibrate.runtime.timing import Timing
 from qtools import affine
 from qtools.dtypes import Array
 from qtools.graph import Model, Tensor
@@ -62,6 +64,7 @@ class Runner:
     read_earlier: Read | None = None
     state: dict[str, Array] = field(default_factory=dict)
     next_index: int = 0
+    times: list[float] = field(default_factory=list)  # of the runs so far
 
     def outputs(self, sample: Sample) -> dict[str, Array]:
         """Every output in real units, by tensor name."""
@@ -69,6 +72,11 @@ class Runner:
             return {sample.shown: np.concatenate([*self._play(sample)])}
         tensors = self.runnable.model.graphs[sample.graph].outputs
         return {t.name: real_values(t, values) for t, values in zip(tensors, self.visit(sample), strict=True)}
+
+    def timing(self, is_timed: bool) -> Timing:
+        """Of the last run, unless it was the first, which warms up."""
+        is_typical = is_timed and len(self.times) > 1 and getattr(self.session, "is_typical", True)
+        return Timing(self.times[-1] if is_typical else None, getattr(self.session, "left_by_delegate", {}))
 
     def _play(self, episode: Episode) -> Iterator[Array]:
         carried: dict[str, Array] = {}
@@ -90,9 +98,11 @@ class Runner:
     def _run(self, sample: Sample, read: Reader | None) -> list[Array]:
         graph, feedback = self.runnable.model.graphs[sample.graph], self.runnable.feedback
         feed = {t.name: to_stored(self.state.get(t.name, sample.feed[t.name]), t) for t in graph.inputs}
+        start = time.thread_time()
+        outputs = self.session.run(feed, sample.graph, None if feedback else read)
+        self.times.append(time.thread_time() - start)
         if not feedback:
-            return self.session.run(feed, sample.graph, read)
-        outputs = self.session.run(feed, sample.graph)
+            return outputs
         for tensor, values in zip(graph.outputs, outputs, strict=True):
             if tensor.name in feedback:
                 self.state[feedback[tensor.name]] = real_values(tensor, values)

@@ -3,28 +3,32 @@
 from collections.abc import Iterable
 
 from calibrate.candidate import Candidate
-from calibrate.plan.records import Override, op_name
-from calibrate.rules.rule import FLOAT, INT8, INT16, Scales
+from calibrate.plan.cost import op_cost, plan_cost
+from calibrate.plan.records import Override, Plan, op_name
+from calibrate.rules.rule import DYNAMIC, FLOAT, INT8, INT16, Scales
+from calibrate.targets.costs import measures
 from qtools.graph import Op, Tensor
 
 Assignment = dict[Op, str]  # the raised operators, each with its new precision
 
-_ORDER = (INT8, INT16, FLOAT)
+WEIGHTS_ONLY = "int8 weights alone"
+_ORDER = (INT8, DYNAMIC, INT16, WEIGHTS_ONLY, FLOAT)  # by accuracy
 _width = _ORDER.index
-_OVERHEAD = 0.25  # of an average operator's cost: what raising even the smallest one costs
 
 
 class Assignments:
     def __init__(self, candidate: Candidate) -> None:
-        self.candidate, self.table, self.base = candidate, candidate.context.table, candidate.plan.precision
+        self.candidate, self.table, self.target = candidate, candidate.context.table, candidate.context.target
+        self.base = {op: _level_of(candidate.plan, op) for op in candidate.plan.precision}
         graphs = candidate.model.graphs
         self.producers = {t: op for graph in graphs for t, op in graph.producers().items()}
         self.readers = {t: ops for graph in graphs for t, ops in graph.consumers().items()}
         self.outputs = {t for graph in graphs for t in graph.outputs}
-        self.levels = (INT16,) if candidate.context.options.strict else (INT16, FLOAT)
         self.free = [op for op in self.base if self._is_free(op)]
         self.followers = {op for op in self.free if self._only_moves(op)}
-        self.work = {op: self._work(op) for op in self.base}
+        self.levels = tuple(level for level in _ladder(candidate) if self.everything(level)) or _ladder(candidate)
+        self.work = {op: measures(op, self.table)[1] for op in self.base}
+        self.total_time = plan_cost(candidate.plan, self.target) + 1
         self.total_work = sum(self.work.values()) + 1
         self.total_bytes = sum(t.size for t in candidate.model.tensors() if t.is_constant) + 1
 
@@ -36,18 +40,37 @@ class Assignments:
         return {op: level for op in self.free if self._can_promote(op, level)}
 
     def build(self, assignment: Assignment) -> Candidate:
-        return self.candidate.with_overrides({op_name(op): Override.to(assignment[op], "trial") for op in assignment})
-
-    def cost(self, op: Op, level: str) -> float:
-        """Its share of the model's arithmetic, plus the growth of the file as a share of the int8 file."""
-        constants = sum(t.size for t in op.operands if t.is_constant and t.dtype == FLOAT)
-        growth = 3 * constants if level == FLOAT else 0 if self.table.layer(op) else constants
-        return (
-            _width(level) * (self.work[op] / self.total_work + _OVERHEAD / len(self.base)) + growth / self.total_bytes
+        return self.candidate.with_overrides(
+            {op_name(op): self.override(level, "trial") for op, level in assignment.items()}
         )
 
-    def total_cost(self, assignment: Assignment) -> float:
-        return sum(self.cost(op, level) for op, level in assignment.items())
+    def override(self, level: str, reason: str) -> Override:
+        if level not in (DYNAMIC, WEIGHTS_ONLY):
+            return Override.to(level, reason)
+        changes: dict[str, object] = {"activations": DYNAMIC if level == DYNAMIC else FLOAT}
+        options = self.candidate.context.options
+        return Override(
+            changes | ({"weights": INT8, "block": 0} if options.weights != INT8 and not options.max_size else {}),
+            reason,
+        )
+
+    def below(self, level: str) -> Assignment:
+        """Everything at the level before."""
+        position = self.levels.index(level)
+        return self.everything(self.levels[position - 1]) if position else {}
+
+    def cost(self, op: Op, level: str) -> float:
+        """The time that it adds on the target, with its conversions, and the growth of the file: each as a share."""
+        constants = sum(t.size for t in op.operands if t.is_constant and t.dtype == FLOAT)
+        growth = 3 * constants if level == FLOAT else 0 if self.table.layer(op) else constants
+        before, after = (
+            op_cost(op, FLOAT if own == WEIGHTS_ONLY else own, self.target) for own in (self.base[op], level)
+        )
+        conversions = self.target.costs.of_conversion(self._elements(op), INT8, INT16 if level == INT16 else FLOAT)
+        return (max(after - before, 0) + conversions) / self.total_time + growth / self.total_bytes
+
+    def total_cost(self, candidate: Candidate) -> float:
+        return plan_cost(candidate.plan, self.target) / self.total_time + len(candidate.content) / self.total_bytes
 
     def settle(self, chosen: Assignment) -> Assignment:
         """Without pointless conversions: small operators between raised ones rise too, and idle ones drop back."""
@@ -69,7 +92,7 @@ class Assignments:
         return {op: assignment[op] for op in self.free if op in assignment}
 
     def _promote(self, assignment: Assignment, op: Op, width: int) -> None:
-        level = _ORDER[min(width, _width(self.levels[-1]))]
+        level = max((own for own in (INT8, *self.levels) if _width(own) <= width), key=_width)
         if _width(level) > _width(assignment.get(op, INT8)) and self._can_promote(op, level):
             assignment[op] = level
 
@@ -104,10 +127,12 @@ class Assignments:
             return False
         is_table = rule.looks_up and not _activations(op.operands)
         override = self.candidate.scheme.overrides.get(op_name(op))
-        return not is_table and not (override and (override.by_recipe or override.is_binding))
+        return not is_table and not (
+            override and (override.by_recipe or (override.is_binding and "activations" in override.changes))
+        )
 
     def _can_promote(self, op: Op, level: str) -> bool:
-        return _width(level) > _width(self.base[op]) and (level == FLOAT or not self.table.objection(op, level))
+        return _width(level) > _width(self.base[op]) and (level != INT16 or not self.table.objection(op, level))
 
     def _only_moves(self, op: Op) -> bool:
         rule = self.table.rules[op.kind]
@@ -123,19 +148,21 @@ class Assignments:
     def _elements(self, op: Op) -> int:
         return sum(t.size for t in _activations([*op.operands, *op.outputs]))
 
-    def _work(self, op: Op) -> int:
-        """Multiply-accumulates or, for other operators, values touched."""
-        rule = self.table.get(op)
-        if rule and rule.layer and self.base[op] != FLOAT:
-            layer = rule.layer(op)
-            weights = op.input(layer.weights)
-            return op.outputs[0].size * weights.size // max(weights.shape[layer.out_axis], 1)
-        if rule and rule.recurrent:
-            steps = op.input(0).size // max(op.input(0).shape[-1], 1)
-            return steps * sum(t.size for t in op.operands if t.is_constant)
-        if op.kind in ("BATCH_MATMUL", "MatMul") and len(shape := op.input(0).shape) > 1:
-            return op.outputs[0].size * shape[-2 if op.options.get("adj_x") else -1]
-        return self._elements(op)
+
+def _ladder(candidate: Candidate) -> tuple[str, ...]:
+    """The levels to raise operators to. A CPU has slow int16 kernels, and a microcontroller nothing but them."""
+    context, scheme = candidate.context, candidate.scheme
+    floats = () if context.options.strict or context.options.max_size else (FLOAT,)
+    has_dynamic = context.format != "circle" and any(rule.dynamic for rule in context.table.rules.values())
+    if context.target.is_micro or context.options.strict or scheme.io != FLOAT or not has_dynamic:
+        return (INT16, *floats)
+    return (DYNAMIC, WEIGHTS_ONLY, *floats)
+
+
+def _level_of(plan: Plan, op: Op) -> str:
+    if op in plan.stored and plan.stored[op].dtype in ("int4", "int2"):
+        return INT8  # the lowest
+    return WEIGHTS_ONLY if op in plan.stored and plan.precision[op] == FLOAT else plan.precision[op]
 
 
 def _activations(tensors: Iterable[Tensor]) -> list[Tensor]:

@@ -31,7 +31,7 @@ class Verdict:
     errors: Mapping[int, float] = field(default_factory=dict)  # squared, by sample
 
 
-def with_more_samples(reference: Reference, context: Context, work: int) -> list[Reference]:
+def with_more_samples(reference: Reference, context: Context, work: float) -> list[Reference]:
     """Where a few samples make most of the error, as after a softmax, a small held-out set may hold none of them and
     show no spread. So the goal must also hold on as many of the other calibration samples as are quick to run."""
     if reference.samples is not context.samples or reference.runnable.is_stream:

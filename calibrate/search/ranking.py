@@ -2,9 +2,9 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
+from functools import partial
 
 from calibrate.plan.records import Override, op_name
-from calibrate.rules.rule import FLOAT, INT16
 from calibrate.search.assignments import Assignment, Assignments
 from calibrate.search.sensitivity import Group, Sensitivity
 
@@ -18,32 +18,32 @@ class Search:
         self.rankings: dict[str, list[Group]] = {}
 
     def cheapest(self, asked: float) -> Assignment:
-        """Float is used only if int16 everywhere falls short. What is out of reach is approached."""
-        assignments = self.assignments
-        all_int16, floats = assignments.everything(INT16), {}
-        best = self._sqnr(all_int16)
-        if best < asked and FLOAT in assignments.levels:
-            best = self._sqnr(assignments.everything(FLOAT))
-            floats = self._fewest(
-                FLOAT, lambda raised: self._sqnr(all_int16 | raised) >= min(asked, best - _NEAR_BEST_DB)
-            )
-            best = self._sqnr(all_int16 | floats)
-        asked = asked if asked <= best else best - _NEAR_BEST_DB
-        return assignments.settle(self._fewest(INT16, lambda raised: self._sqnr(raised | floats) >= asked) | floats)
+        """A level is used only if the one below falls short even everywhere. What is out of reach is approached."""
+        assignments, levels, chosen = self.assignments, self.assignments.levels, Assignment()
+        top = next((n for n, level in enumerate(levels) if self._sqnr(assignments.everything(level)) >= asked), None)
+        if top is None:
+            best = max(self._sqnr(assignments.everything(level)) for level in levels)
+            return self.cheapest(best - _NEAR_BEST_DB)
+        for level in reversed(levels[: top + 1]):
+            chosen = self._fewest(level, partial(self._reaches, asked, assignments.below(level), chosen)) | chosen
+        return assignments.settle(chosen)
+
+    def _reaches(self, asked: float, below: Assignment, above: Assignment, raised: Assignment) -> bool:
+        return self._sqnr(below | raised | above) >= asked
 
     def explain(self, assignment: Assignment) -> dict[str, Override]:
         reasons = {}
         for level in dict.fromkeys(assignment.values()):
             groups = self._ranking(level)
             total = sum(group.noise for group in groups)
-            error = "the error that int16 leaves" if level == FLOAT else "the int8 error"
+            error = "the error that is left" if self.assignments.below(level) else "the error"
             for group in groups:
                 others = f"with {len(group.ops) - 1} more, measured together, " if len(group.ops) > 1 else ""
                 reason = f"{others}it causes {group.noise / total:.1%} of {error}"
                 reasons.update({op: reason for op in group.ops if assignment.get(op) == level})
         between = "it only moves values between raised operators"
         return {
-            op_name(op): Override.to(level, f"raised for the goal: {reasons.get(op, between)}")
+            op_name(op): self.assignments.override(level, f"raised for the goal: {reasons.get(op, between)}")
             for op, level in assignment.items()
         }
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from calibrate.rules.rule import FLOAT, INT16
+from calibrate.rules.rule import FLOAT
 from calibrate.runtime import RuntimeFailure
 from calibrate.runtime.reference import Outputs, Reference, decibels
 from calibrate.search.assignments import Assignment, Assignments
@@ -56,7 +56,7 @@ class Sensitivity:
         assignments = self.assignments
         background = assignments.everything(FLOAT)
         quiet = self._run(background) or self.wanted
-        below = assignments.everything(INT16) if level == FLOAT else {}
+        below = assignments.below(level)
 
         def measured(ops: tuple[Op, ...]) -> Group:
             assignment = {op: FLOAT for op in background if op not in ops} | {

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +15,7 @@ from calibrate.load import Loaded
 from calibrate.plan import Plan
 from calibrate.plan.records import op_name
 from calibrate.recipe import recipe_text
+from calibrate.refine.selection import Selection
 from calibrate.result import Result
 from calibrate.rules.rule import FLOAT, INT8
 from calibrate.runtime import RuntimeFailure
@@ -22,6 +23,7 @@ from calibrate.runtime.reference import POOR_DB, Reference
 from calibrate.summary.deployment import UNKNOWN, deployment, deployment_warnings
 from calibrate.summary.interface import interface_remarks
 from calibrate.summary.size import size_remarks
+from calibrate.summary.speed import describe_speed
 from calibrate.summary.tables import describe, operator_rows, tensor_rows
 from qtools.errors import QtoolsError
 from qtools.formats import read_model, write_model
@@ -30,7 +32,6 @@ from qtools.text import counted, shorten
 
 if TYPE_CHECKING:
     from calibrate.report import Report
-    from calibrate.search import Outcome
 
 _SUMMARY_VERSION = 1
 _POOR_KL = 0.5
@@ -64,9 +65,8 @@ def refuse_float_operators(candidate: Candidate) -> None:
         )
 
 
-def summarize(
-    loaded: Loaded, candidate: Candidate, *, comparison: dict[str, Any] | None = None, outcome: Outcome | None = None
-) -> Result:
+def summarize(selection: Selection) -> Result:
+    loaded, candidate, goal = selection.loaded, selection.candidate, selection.goal
     context, plan, reference = loaded.context, candidate.plan, loaded.judged_on
     refuse_float_operators(candidate)
     content = strip_inner_names(candidate.content) if context.options.strip_names else candidate.content
@@ -95,14 +95,16 @@ def summarize(
         warnings.append(f"The result is poor: {worst:.1f} dB. {_advice(candidate, reference, worst)}")
     has_data = bool(len(context.samples) or loaded.evaluation)
     remarks = [*verified.notes, *interface_remarks(candidate, measured), *size_remarks(candidate, loaded.size)]
+    speed, slow = describe_speed(context, reference, measured)
+    remarks += slow
     summary = _run_summary(loaded, candidate, content, [*remarks, *map(Caution, warnings)])
     summary |= describe(plan, quantized, sqnr) | deployment(context, quantized, content, verified)
     summary["samples"] |= {
         "measured": len(reference.indices) * has_data,
         "held_out": loaded.is_held_out or bool(loaded.evaluation),
     }
-    summary["language"] = language
-    summary |= {"refinement": comparison, "goal": outcome and {"met": outcome.met, "sentence": outcome.sentence}}
+    summary |= {"language": language, "speed": speed, "activations": context.options.activations}
+    summary |= {"refinement": selection.comparison, "goal": goal and asdict(goal)}
     recipe = recipe_text(candidate.scheme.overrides, context.recipe)
     tensors = tensor_rows(plan, candidate.statistics.ranges())
     report = partial(_report, candidate, reference) if has_data else None
@@ -138,6 +140,8 @@ def _run_summary(loaded: Loaded, candidate: Candidate, content: bytes, more: lis
         "samples": {"calibrated": len(candidate.statistics.samples), "measured": 0, "held_out": False},
         "refinement": None,
         "goal": None,
+        "language": None,
+        "speed": None,
         **UNKNOWN,
         "notes": [remark for remark in remarks if not isinstance(remark, Caution)],
         "warnings": [str(remark) for remark in remarks if isinstance(remark, Caution)],

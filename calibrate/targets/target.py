@@ -7,6 +7,7 @@ from calibrate.rules.rule import Table
 from calibrate.runtime.arena import Arena
 from calibrate.runtime.vela import Compiled
 from calibrate.runtime.workers import Workers
+from calibrate.targets.costs import Costs, costs_of
 from qtools.graph import Model
 
 
@@ -30,6 +31,10 @@ class Target:
 
     npu: str | None = None
     max_arena: int | None = None
+
+    @property
+    def costs(self) -> Costs:
+        return costs_of(self.name if self.is_micro else "litert")
 
     @property
     def runtime(self) -> str | None:

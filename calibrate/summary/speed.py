@@ -1,0 +1,36 @@
+"""The result's latency beside the float model's, from the runs that were made anyway."""
+
+from typing import Any
+
+from calibrate.context import Caution, Context, Remarks
+from calibrate.runtime.reference import Measurement, Reference, timing_of
+
+_SLOWER, _NOTICEABLE_SECONDS = 1.15, 1e-4
+
+
+def describe_speed(
+    context: Context, reference: Reference, measured: Measurement
+) -> tuple[dict[str, Any] | None, Remarks]:
+    """A computer's timings say nothing of a microcontroller, and a first run is not typical."""
+    before, after = timing_of(reference.outputs), measured.timing
+    if context.target.is_micro or not after:
+        return None, []
+    speed = {
+        "float_ms": before and before.seconds and 1e3 * before.seconds,
+        "ms": after.seconds and 1e3 * after.seconds,
+        "left_by_delegate": dict(after.left_by_delegate),
+    }
+    if not (before and before.seconds and after.seconds):
+        return speed | {"float_ms": None, "ms": None}, []
+    if after.seconds < max(_SLOWER * before.seconds, before.seconds + _NOTICEABLE_SECONDS):
+        return speed, []
+    options = context.options
+    if options.activations == "float32" and options.weights in ("int4", "int2"):
+        fix = "Its weights are unpacked on every run; --activations dynamic reads them as they are."
+    elif options.has_float_activations:
+        fix = "With --activations float32 --weights float16 it takes the float model's time, at half the size."
+    else:
+        fix = "On a CPU, --activations auto picks a form with fast kernels."
+    return speed, [
+        Caution(f"The result takes {after.seconds / before.seconds:.1f} times as long as the float model here. {fix}")
+    ]
