@@ -67,6 +67,7 @@ class Recipe:
     operators: tuple[Entry, ...] = ()
     tensors: tuple[Entry, ...] = ()
     source: str = "The recipe"
+    activations: str | None = None  # in place of the default of --activations
 
     def singles_out(self, ops: Iterable[Op]) -> bool:
         """Whether an entry is for one of these very operators or their results, which no rewrite should then remove."""
@@ -131,7 +132,7 @@ def read_recipe(path: PathLike) -> Recipe:
         raise InputError(f"The recipe {path} is not TOML in UTF-8: {error}. Correct it, and save it so.") from None
     if not document:
         raise InputError(f"The recipe {path} is empty. Add an [[operator]] or [[tensor]] entry, or leave out --recipe.")
-    _check_keys(document, ("version", *_KEYS), str(path))
+    _check_keys(document, ("version", "activations", *_KEYS), str(path))
     if (version := document.get("version", VERSION)) != VERSION or type(version) is not int:
         raise InputError(
             f"{path} has version = {version!r}. This qtools reads version = {VERSION}; correct it or upgrade."
@@ -142,13 +143,17 @@ def read_recipe(path: PathLike) -> Recipe:
             raise InputError(f"{path}: start each entry with [[{section}]], in double brackets.")
         for number, entry in enumerate(entries, 1):
             _check_entry(section, entry, f"{path}, [[{section}]] {number}")
-    return Recipe(tuple(document["operator"]), tuple(document["tensor"]), str(path))
+    activations = document.get("activations")
+    if wanted := activations is not None and _expectation("activations", activations):
+        raise InputError(f"{path}: activations cannot be {activations!r}. Give {wanted}.")
+    return Recipe(tuple(document["operator"]), tuple(document["tensor"]), str(path), activations)
 
 
 def recipe_text(overrides: Mapping[str, Override], given: Recipe | None = None) -> str:
     """The recipe that was given, followed by the other choices of a scheme, each with its reason."""
     given = given or Recipe()
-    blocks = [f"version = {VERSION}", *(_block("operator", entry) for entry in given.operators)]
+    head = f"version = {VERSION}" + f'\nactivations = "{given.activations}"' * bool(given.activations)
+    blocks = [head, *(_block("operator", entry) for entry in given.operators)]
     for name, override in overrides.items():
         if not override.by_recipe:
             precision = override.changes.get("activations", "")

@@ -7,6 +7,11 @@ from calibrate.runtime.timing import describe_latency
 from qtools.text import columns, counted, printable, shorten
 
 _NAMES_SHOWN = 3
+_FIGURES = {
+    "top1_agreement": "the largest value is in the same place for {:.1%} of the samples",
+    "cosine": "cosine {:.4f}",
+    "worst_column_sqnr_db": "worst column {:.1f} dB",
+}
 
 
 def format_summary(summary: dict[str, Any]) -> str:
@@ -30,19 +35,23 @@ def format_summary(summary: dict[str, Any]) -> str:
         kind = "samples that were not fitted" if samples["held_out"] else "of the calibration samples"
         lines += [
             "",
-            f"Calibrated on {counted(samples['calibrated'], 'sample')}. "
-            f"SQNR is against the float model, on {samples['measured']} {kind}.",
+            *([describe_language(language)] if (language := summary["language"]) else map(_task, summary["task"])),
+            *[f"SQNR against the float model: {summary['sqnr_db']:.1f} dB, and very likely at least {low:.1f}." for low in [summary["sqnr_low_db"]] if low is not None],
+            f"Calibrated on {counted(samples['calibrated'], 'sample')}, and measured on {samples['measured']} {kind}.",
         ]
-    if language := summary.get("language"):
-        lines.append(describe_language(language))
     if both := summary["refinement"]:
         lines.append(
-            f"Plain rounding gives {both['plain_sqnr_db']:.1f} dB and the refined model "
-            f"{both['refined_sqnr_db']:.1f} dB; the {both['kept']} one was kept."
+            f"The baseline gives {both['plain_sqnr_db']:.1f} dB and the refined model "
+            f"{both['refined_sqnr_db']:.1f} dB; the {'baseline' if both['kept'] == 'plain' else 'refined one'} was kept."
         )
     if summary["goal"]:
         lines.append(summary["goal"]["sentence"])
     return "\n".join(lines)
+
+
+def _task(row: dict[str, Any]) -> str:
+    figures = (text.format(row[key]) for key, text in _FIGURES.items() if key in row)
+    return printable(f"Output {shorten(row['output'])!r}: {'; '.join(figures)}.")
 
 
 def _is_integer(summary: dict[str, Any]) -> bool:

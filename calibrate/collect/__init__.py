@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from calibrate.collect.extremes import collect_extremes
+from calibrate.collect.extremes import SMALL, collect_extremes
+from calibrate.collect.logits import softmax_outputs
 from calibrate.collect.recurrent import inner_ranges
 from calibrate.collect.statistics import Statistics
 from calibrate.context import Context
@@ -35,6 +36,7 @@ def collect(context: Context, model: Model, *, channels: bool) -> Statistics:
         context.workers,
         names=names,
         channels_from=counted,
+        whole={logits.name for _, logits in softmax_outputs(model, context.table).values() if logits.size <= SMALL},
     )
     column = {name: index for index, name in enumerate(found.names)}
     column |= {name: column[source] for name, source in sources.items() if source in column}

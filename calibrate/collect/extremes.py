@@ -15,9 +15,10 @@ from calibrate.runtime.workers import Shard, Workers
 from qtools.dtypes import Array
 
 # Smaller tensors are reduced a batch of samples at a time: for them NumPy's cost is in the call.
-_BATCH, _SMALL = 16, 4096
+_BATCH, SMALL = 16, 4096
+_MOST_KEPT = 2048  # samples
 
-_Part = tuple[Array, Array, dict[str, Array]]
+_Part = tuple[Array, Array, dict[str, Array], list[tuple[str, Array]]]
 
 
 def collect_extremes(
@@ -29,22 +30,27 @@ def collect_extremes(
     *,
     names: Collection[str] | None = None,
     channels_from: Collection[int] = (),
+    whole: Collection[str] = (),
 ) -> Statistics:
-    """Channel extremes are taken over the samples in `channels_from` only."""
+    """Channel extremes are taken over the samples in `channels_from` only. Small `whole` tensors are kept."""
     probe = expose_extremes(runnable, names)
     found = list(dict.fromkeys(name for reveals in probe.reveals.values() for name in reveals if name))
     ranks = {len(tensor.shape) for tensor in runnable.model.tensors()}
     axes = {rank: table.channel_axis(rank) for rank in ranks}
-    task = _Task(probe, samples, found, frozenset(channels_from), axes)
+    task = _Task(probe, samples, found, frozenset(channels_from), axes, frozenset(whole))
     lows, highs = (np.empty((len(indices), len(found)), np.float32) for _ in range(2))
     peaks = _Peaks()
     row = 0
-    for low, high, part in workers.map(task.start, indices, "Measuring ranges", in_order=runnable.is_stream):
+    kept: dict[str, list[Array]] = {}
+    for low, high, part, values_of in workers.map(task.start, indices, "Measuring ranges", in_order=runnable.is_stream):
         lows[row : row + len(low)], highs[row : row + len(low)] = low, high
         row += len(low)
         for name, values in part.items():
             peaks.add(name, values)
-    return Statistics(found, np.asarray(indices), lows, highs, peaks.result())
+        for name, values in values_of if row <= _MOST_KEPT else ():
+            kept.setdefault(name, []).append(values)
+    logits = {name: np.concatenate(parts) for name, parts in kept.items()}
+    return Statistics(found, np.asarray(indices), lows, highs, peaks.result(), logits=logits)
 
 
 @dataclass(frozen=True)
@@ -54,6 +60,7 @@ class _Task:
     names: list[str]
     channels_from: frozenset[int]
     channel_axes: dict[int, int]
+    whole: frozenset[str]
 
     def start(self) -> Callable[[Shard], _Part]:
         runner = self.probe.runnable.open(self.samples.read)
@@ -61,7 +68,7 @@ class _Task:
 
         def measure(shard: Shard) -> _Part:
             lows, highs = (np.full((len(shard), len(columns)), x, np.float32) for x in (np.inf, -np.inf))
-            peaks = _Peaks()
+            peaks, kept = _Peaks(), []
             runs = (
                 (row, sample.graph, runner.visit(sample, self._shrink))
                 for row, sample in enumerate(self.samples.read(shard))
@@ -73,9 +80,10 @@ class _Task:
                 for name, (low, high) in self._by_tensor(graph, outputs).items():
                     lows[span, columns[name]] = low.min((1, 2), initial=np.inf)
                     highs[span, columns[name]] = high.max((1, 2), initial=-np.inf)
+                    kept += [(name, low.ravel())] if name in self.whole else []
                     if counted.any() and low.size:
                         peaks.add(name, np.stack([-low.min(1), high.max(1)])[:, counted])
-            return lows, highs, peaks.result()
+            return lows, highs, peaks.result(), kept
 
         return measure
 
@@ -83,13 +91,13 @@ class _Task:
         """[rows, channels], with the extremes of `values`."""
         if values.dtype != np.float32 or not values.size:
             return np.empty((0, 1), np.float32)
-        if values.size > _SMALL and not self.channels_from:
+        if values.size > SMALL and not self.channels_from:
             return np.array([[values.min()], [values.max()]])
         axis = self.channel_axes.get(values.ndim, -1)
         if 0 <= axis < values.ndim - 1:
             values = np.moveaxis(values, axis, -1)
         rows = values.reshape(-1, values.shape[-1] if values.ndim else 1)
-        return rows.copy() if rows.size <= _SMALL else np.stack([rows.min(0), rows.max(0)])
+        return rows.copy() if rows.size <= SMALL else np.stack([rows.min(0), rows.max(0)])
 
     def _by_tensor(self, graph: int, outputs: Iterable[list[Array]]) -> dict[str, tuple[Array, Array]]:
         """What holds each tensor's lows, and its highs: [samples, rows, channels]. The lows' stand-in comes first."""

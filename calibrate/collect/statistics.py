@@ -24,6 +24,7 @@ class Statistics:
     histograms: dict[str, Histogram] = field(default_factory=dict)
     lowest_row_peaks: dict[str, float] = field(default_factory=dict)  # of softmax inputs: the least maximum of a row
     grids: dict[str, float] = field(default_factory=dict)  # of inputs whose values are all multiples of one step
+    logits: dict[str, Array] = field(default_factory=dict)  # of a classifier: all samples' values, flat; never saved
 
     @staticmethod
     def of_nothing(samples: Sequence[int]) -> "Statistics":

@@ -74,6 +74,8 @@ class Loaded:
 
 def load(source: ModelSource, data: DataSource | None, options: Options) -> Loaded:
     recipe = read_recipe(options.recipe) if options.recipe else Recipe()
+    if recipe.activations and options.activations in ("int8", "auto"):
+        options = replace(options, activations=recipe.activations)
     recipe.check(options.activations, options.weights)
     for_integers = not options.has_float_activations and options.activations != "auto"
     if data is None and options.statistics is None and (recipe.needs_ranges or for_integers):

@@ -1,5 +1,7 @@
 """The one place where the baseline and the refined candidate are compared."""
 
+from calibrate.methods.estimation import is_clearly_better
+from calibrate.refine.estimating import judge_on
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -25,28 +27,28 @@ class Selection:
 
 
 def select(baseline: Candidate, rewritten: Candidate, refined: Candidate, loaded: Loaded) -> Selection:
-    """Fit the refined candidate's layers, then keep whichever of the three does best on the held-out samples."""
+    """Fit the refined candidate's layers, and keep it unless another clearly does better on the held-out samples."""
     context, reference = loaded.context, loaded.reference
     if not context.options.steps - {"outliers", "widening"}:
         return Selection(loaded, baseline)
     if not context.fitted:
         return Selection(loaded, refined)
-    runtime = context.runtime_for(baseline.model)
     rivals = [rival for rival in {c.model: c for c in (rewritten, baseline)}.values() if not rival.choices.unmatched]
     try:
         refined = fit_layers(refined)
-        measured = {0: reference.measure(refined.content, runtime)}
+        best = judge_on(refined, reference)
     except RuntimeFailure as failure:
         given_up = Caution(f"The refined model was given up, because {failure}.")
         return Selection(loaded, replace(rivals[-1], remarks=(*rivals[-1].remarks, given_up)))
     if not loaded.is_held_out:  # on the samples that set its ranges, min/max looks better than it is
         return Selection(loaded, refined)
-    for number, rival in enumerate(rivals, 1):
+    kept, comparison = refined, dict[str, float | str]()
+    for rival in rivals:
         with suppress(RuntimeFailure):
-            measured[number] = reference.measure(rival.content, runtime)
-    kept = [refined, *rivals][best := max(measured, key=lambda number: measured[number].score)]
-    if len(rivals) not in measured or baseline.choices.unmatched:
-        return Selection(loaded, kept)
-    before, after = measured[len(rivals)].sqnr_db, measured[0 if best == len(rivals) else best].sqnr_db
-    label = "plain" if best == len(rivals) else "refined"
-    return Selection(loaded, kept, {"plain_sqnr_db": before, "refined_sqnr_db": after, "kept": label})
+            own = judge_on(rival, reference)
+            wins = is_clearly_better(own.worst, best.worst)
+            if rival is baseline:
+                comparison = {"plain_sqnr_db": own.sqnr_db, "refined_sqnr_db": best.sqnr_db}
+                comparison["kept"] = "plain" if wins else "refined"
+            kept, best = (rival, own) if wins else (kept, best)
+    return Selection(loaded, kept, comparison or None)

@@ -1,5 +1,6 @@
 """Run models on the real runtime, in child processes, and measure them against the float model's outputs."""
 
+from calibrate.methods.answers import compare_rows
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -33,6 +34,7 @@ class Measurement:
     agreeing: int = 0  # of a detector's boxes
     detections: int = 0
     timing: Timing | None = None
+    likeness: dict[str, Array] = field(default_factory=dict)  # for each output, the means of `compare_rows`
 
     @property
     def sqnr(self) -> dict[str, float]:
@@ -65,6 +67,7 @@ class Reference:
     outputs: list[Outputs]
     next_tokens: Sequence[Array] = ()  # of a language model: what really follows, for each row of each sample's logits
     known: dict[tuple[int, int, str | None], Measurement] = field(default_factory=dict, init=False)
+    inner_values: dict[tuple[int, int], dict[str, list[Array]]] = field(default_factory=dict, init=False)  # of a file
 
     @staticmethod
     def record(runnable: Runnable, samples: Samples, indices: Shard, workers: Workers) -> "Reference":
@@ -98,6 +101,7 @@ class Reference:
     def compare(self, results: Iterable[Outputs]) -> Measurement:
         rows: dict[str, list[tuple[float, float]]] = {}
         columns: dict[str, Columns] = {}
+        likeness: dict[str, list[Array]] = {}
         predictions, found, timings = [], np.zeros(2, int), []
         for index, wanted, given in zip(self.indices, self.outputs, results, strict=True):
             got, *counts = self.detections.align(wanted, given)
@@ -105,14 +109,17 @@ class Reference:
             timings.append(getattr(given, "timing", None))
             for label, values in wanted.items():
                 rows.setdefault(label, []).append(powers(values, got[label]))
+                if (alike := compare_rows(values, got[label])) is not None:
+                    likeness.setdefault(label, []).append(alike)
                 if (own := Columns.of(values, got[label])) and columns.setdefault(label, own) is not own:
                     columns[label].add(own)
             if self.next_tokens:
                 ((label, logits),) = wanted.items()
                 predictions.append(compare_predictions(logits, got[label], self.next_tokens[index]))
         language = language_figures(np.concatenate(predictions)) if predictions else None
+        means = {label: np.mean(own, axis=0) for label, own in likeness.items()}
         by_output = {label: np.array(pairs) for label, pairs in rows.items()}
-        return Measurement(by_output, language, columns, int(found[0]), int(found[1]), _quickest(timings))
+        return Measurement(by_output, language, columns, int(found[0]), int(found[1]), _quickest(timings), means)
 
 
 class _Timed(Outputs):

@@ -14,7 +14,7 @@ from calibrate.targets.costs import family_of
 from qtools.errors import InputError
 from qtools.graph import Op
 
-_AS_FAST, _SLOWEST_RESCUE = 1.1, 1.5  # times the fastest
+_AS_FAST, _SLOWEST_RESCUE = 1.1, 1.25  # times the fastest
 _LEAST_RESCUE_DB = 3.0
 _WORTH_MIXING = 0.85  # of the time of dynamic throughout
 _CONVOLUTIONS, _BETWEEN_THEM = ("convolution", "depthwise"), ("arithmetic", "move", "reshape", "curve")
@@ -86,7 +86,10 @@ def _best_for_goal(
 def _with_note(mode: Mode, selection: Selection, reason: str) -> Selection:
     candidate = selection.candidate
     note = f"Chose {mode.words} (--activations {mode.loaded.context.options.activations}), {reason}."
-    return replace(selection, candidate=replace(candidate, remarks=(*candidate.remarks, note)), loaded=mode.loaded)
+    context = mode.loaded.context  # the saved recipe is to give the same model
+    context = replace(context, recipe=replace(context.recipe, activations=context.options.activations))
+    noted = replace(candidate, remarks=(*candidate.remarks, note))
+    return replace(selection, candidate=noted, loaded=replace(mode.loaded, context=context))
 
 
 def _score(selection: Selection, loaded: Loaded) -> float:

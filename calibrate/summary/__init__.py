@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from calibrate.refine.estimating import judge_on
+from calibrate.summary.accuracy import doubts, task_figures
 from dataclasses import asdict, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -73,6 +75,7 @@ def summarize(selection: Selection) -> Result:
     quantized = read_model(content)
     try:
         measured = reference.measure(content, context.runtime_for(candidate.model))
+        judgement = judge_on(candidate, reference)
         verified = context.target.verify(content, context.workers)
     except RuntimeFailure as failure:
         raise QtoolsError(
@@ -88,21 +91,22 @@ def summarize(selection: Selection) -> Result:
         *candidate.choices.overruled(plan),
         *deployment_warnings(context, read_model(candidate.content), verified),
     ]
-    sqnr, language = measured.sqnr, measured.language
+    sqnr, language = judgement.sqnr, measured.language
     if language and language["kl"] > _POOR_KL:
         warnings.append(f"The result is poor: its predictions diverge by {language['kl']:.2f} nats a token.")
-    elif not language and (worst := measured.sqnr_db) < POOR_DB:
+    elif not language and (worst := judgement.sqnr_db) < POOR_DB:
         warnings.append(f"The result is poor: {worst:.1f} dB. {_advice(candidate, reference, worst)}")
     has_data = bool(len(context.samples) or loaded.evaluation)
     remarks = [*verified.notes, *interface_remarks(candidate, measured), *size_remarks(candidate, loaded.size)]
     speed, slow = describe_speed(context, reference, measured)
-    remarks += slow
+    remarks += slow + doubts(judgement, len(loaded.evaluation.indices if loaded.evaluation else context.sound))
     summary = _run_summary(loaded, candidate, content, [*remarks, *map(Caution, warnings)])
     summary |= describe(plan, quantized, sqnr) | deployment(context, quantized, content, verified)
     summary["samples"] |= {
         "measured": len(reference.indices) * has_data,
         "held_out": loaded.is_held_out or bool(loaded.evaluation),
     }
+    summary |= {"sqnr_low_db": judgement.sqnr_low_db, "task": task_figures(candidate, judgement)}
     summary |= {"language": language, "speed": speed, "activations": context.options.activations}
     summary |= {"refinement": selection.comparison, "goal": goal and asdict(goal)}
     recipe = recipe_text(candidate.scheme.overrides, context.recipe)
@@ -142,6 +146,8 @@ def _run_summary(loaded: Loaded, candidate: Candidate, content: bytes, more: lis
         "goal": None,
         "language": None,
         "speed": None,
+        "sqnr_low_db": None,
+        "task": [],
         **UNKNOWN,
         "notes": [remark for remark in remarks if not isinstance(remark, Caution)],
         "warnings": [str(remark) for remark in remarks if isinstance(remark, Caution)],

@@ -1,7 +1,7 @@
 import pytest
 
 from calibrate import load
-from calibrate.runtime.reference import Measurement
+from calibrate.refine import selection
 
 
 @pytest.fixture(autouse=True)
@@ -13,4 +13,4 @@ def one_worker(monkeypatch):
 @pytest.fixture
 def always_refined(monkeypatch):
     """Make every comparison a tie, which the refined model wins: a few held-out samples may favour either."""
-    monkeypatch.setattr(Measurement, "score", 0.0)
+    monkeypatch.setattr(selection, "is_clearly_better", lambda *_: False)
