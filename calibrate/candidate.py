@@ -17,6 +17,7 @@ from calibrate.ranges import NEED_HISTOGRAMS, Ranges
 from calibrate.recipe import Choices
 from calibrate.rewrite import Rewritten, rewrite
 from calibrate.rules.rule import INT8
+from calibrate.targets.mediapipe import pixel_encodings
 from qtools.formats import write_model
 from qtools.graph import Model, Op
 
@@ -37,6 +38,12 @@ class Candidate:
         activations = INT8 if options.activations == "uint8" else options.activations
         default = OpConfig(activations, options.weights, not options.per_tensor, options.block or 0)
         scheme = Scheme(default, context.io, choices.overrides, choices.pinned, context.feedback)
+        scheme = replace(
+            scheme,
+            per_channel_dense=context.per_channel_dense,
+            per_channel=choices.per_channel,
+            pixel_inputs=pixel_encodings(model),
+        )
         return Candidate(Ranges(context, model, statistics, choices), scheme).with_model(model, statistics, remarks)
 
     @property
@@ -71,7 +78,7 @@ class Candidate:
 
     @cached_property
     def rewritten(self) -> Rewritten:
-        return rewrite(self.plan, self.fitted)
+        return rewrite(self.plan, self.fitted, self.context.workers.jobs)
 
     @cached_property
     def content(self) -> bytes:

@@ -16,17 +16,21 @@ if TYPE_CHECKING:
     from calibrate.data import DataSource
     from qtools.files import PathLike
 
-STEPS = ("outliers", "clipping", "pooling", "duplication", "equalization", "rounding", "correction")
+STEPS = ("outliers", "clipping", "pooling", "duplication", "equalization", "rounding", "correction", "widening")
 STEPS_BY_EFFORT = {"fast": (), "default": STEPS, "max": STEPS}
+_NPUS = {55: (32, 64, 128, 256), 65: (256, 512), 85: (128, 256, 512, 1024, 2048)}
 CHOICES: dict[str, tuple[str, ...]] = {
     "effort": tuple(STEPS_BY_EFFORT),
     "method": ("minmax", "percentile", "sample-percentile", "moving-average", "mse", "kl"),
     "activations": ("int8", "int16", "uint8", "dynamic", "float32"),
     "weights": ("int8", "int4", "int2", "float16"),
+    "dense_scales": ("per-tensor", "per-channel"),
     "io": ("float32", "int8", "uint8", "int16"),
     "target": ("litert", "tflm", "ethos-u"),
     "skip": STEPS,
+    "npu": tuple(f"ethos-u{family}-{macs}" for family, sizes in _NPUS.items() for macs in sizes),
 }
+SOURCE_SUFFIXES = (".c", ".cc", ".cpp", ".cxx")
 
 
 def weights_fault(activations: str, weights: str, block: int, setting: str) -> str | None:
@@ -55,12 +59,16 @@ class Options:
     weights: str = "int8"
     block: int | None = None
     per_tensor: bool = False
+    dense_scales: str | None = None
     io: str | None = None
     target: str = "litert"
+    npu: str | None = None
     strict: bool = False
+    strip_names: bool = False
     recipe: PathLike | None = None
     min_sqnr: float | None = None
     max_drop: float | None = None
+    max_arena: int | None = None
     eval_data: DataSource | None = None
     input_shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     feedback: Mapping[str, str] = field(default_factory=dict)
@@ -84,11 +92,11 @@ class Options:
         for name, allowed in CHOICES.items():
             given = getattr(self, name)
             for value in given if name == "skip" and not isinstance(given, str) else [given]:
-                if value not in allowed and (value, name) not in ((None, "method"), (None, "io")):
+                if value not in allowed and not (value is None and name in ("method", "io", "npu", "dense_scales")):
                     raise InputError(f"{name} cannot be {value!r}. Choose from: {', '.join(allowed)}.")
-        for name in ("samples", "jobs", "block"):
+        for name in ("samples", "jobs", "block", "max_arena"):
             if (count := getattr(self, name)) is not None and not (isinstance(count, Integral) and int(count) >= 1):
-                raise InputError(f"--{name} is {count!r}. Give a whole number, 1 or more.")
+                raise InputError(f"--{name.replace('_', '-')} is {count!r}. Give a whole number, 1 or more.")
         if self.min_sqnr is not None and not math.isfinite(self.min_sqnr):
             raise InputError(f"--min-sqnr is {self.min_sqnr}. Give a number of decibels, such as 30.")
         if self.max_drop is not None and not 0 <= self.max_drop <= 100:
@@ -100,7 +108,11 @@ class Options:
         if self.io == "int16" and self.activations != "int16":
             raise InputError("--io int16 needs --activations int16.")
         self._check_weights()
-        if self.record_only and self.has_goal:
+        if self.npu and self.target != "ethos-u":
+            raise InputError("--npu needs --target ethos-u.")
+        if self.max_arena and self.target == "litert":
+            raise InputError("--max-arena is about TFLite Micro's memory. Add --target tflm or --target ethos-u.")
+        if self.record_only and (self.has_goal or self.max_arena):
             raise InputError("--record-only quantizes nothing, so it cannot meet a goal. Leave out one of the two.")
         if self.record_only and self.save_statistics:
             raise InputError("--record-only skips the repairs that saved statistics need. Make them in two runs.")

@@ -13,7 +13,9 @@ from calibrate.refine.duplication import duplicate_channels
 from calibrate.refine.equalization import equalize_channels
 from calibrate.refine.outliers import separate_outliers
 from calibrate.refine.pooling import split_global_pools
+from calibrate.refine.rows import equalize_rows
 from calibrate.refine.selection import select
+from calibrate.refine.widening import widen
 from calibrate.result import Result
 from calibrate.summary import refuse_float_operators, summarize, summarize_recording
 from calibrate.summary.keywords import takes_keywords_of
@@ -28,6 +30,7 @@ REWRITES = (  # they add operators or weights
 STEPS = (
     Step("duplication", duplicate_channels),
     Step("equalization", equalize_channels),
+    Step("equalization", equalize_rows),
     Step("clipping", clip_ranges),
 )
 
@@ -47,18 +50,21 @@ def calibrate(model: ModelSource, data: DataSource | None, options: Options) -> 
         return summarize_recording(loaded, check_recipe(baseline))
     refuse_float_operators(baseline)
     rewritten = refine(baseline, REWRITES)
-    candidates = (baseline, rewritten, refine(rewritten, STEPS))
+    refined = refine(rewritten, STEPS)
+    widened = widen(refined, loaded.reference)
+    candidates = (widened(baseline), widened(rewritten), widened(refined))
     selection = select(*candidates, loaded)
-    if not options.has_goal:
+    if not (options.has_goal or options.max_arena):
         return summarize(loaded, selection.candidate, comparison=selection.comparison)
 
     from calibrate.search import meet_goal
+    from calibrate.search.arena import meet_within_arena
 
     def refit(overrides: Mapping[str, Override]) -> Candidate:
         baseline, rewritten, refined = (candidate.with_overrides(overrides) for candidate in candidates)
         return select(baseline, rewritten, refined, loaded).candidate
 
-    outcome = meet_goal(selection.candidate, loaded.judged_on, refit)
+    outcome = (meet_within_arena if options.max_arena else meet_goal)(selection.candidate, loaded.judged_on, refit)
     return summarize(loaded, outcome.candidate, outcome=outcome)
 
 

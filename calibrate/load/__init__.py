@@ -110,7 +110,7 @@ def load(source: ModelSource, data: DataSource | None, options: Options) -> Load
     remarks += dict.fromkeys([*samples.notes, *(evaluation.notes if evaluation else [])])
     if evaluation and evaluation.label_remark and options.max_drop is not None:
         remarks.append(Caution(evaluation.label_remark))
-    target = target_for(original.format, options.target)
+    target = replace(target_for(original.format, options.target), npu=options.npu, max_arena=options.max_arena)
     context = Context(
         options, target, samples, workers, range(len(samples)), (), feedback, recipe, io, format, source, paths
     )

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from calibrate.context import Caution, Context, Remarks
 from calibrate.runtime import RuntimeFailure
-from qtools.formats import write_model
 from qtools.graph import Model
 from qtools.graph.edit import drop_dead_ops, name_uniquely
 
@@ -47,7 +46,7 @@ def _fault(prepared: Prepared, context: Context) -> str | None:
     if not context.reference or not prepared.remarks + prepared.lowering_remarks:  # each change has its remark
         return None
     try:
-        agreement = min(context.reference.sqnr(write_model(prepared.model)).values(), default=_SAME_DB)
+        agreement = context.reference.measure_model(prepared.model).sqnr_db
     except RuntimeFailure as failure:
         return f"the float model no longer ran: {failure}"
     return f"it changed the float model's outputs ({agreement:.1f} dB)" if agreement < _SAME_DB else None

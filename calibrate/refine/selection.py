@@ -19,7 +19,7 @@ class Selection:
 def select(baseline: Candidate, rewritten: Candidate, refined: Candidate, loaded: Loaded) -> Selection:
     """Fit the refined candidate's layers, then keep whichever of the three does best on the held-out samples."""
     context, reference = loaded.context, loaded.reference
-    if not context.options.steps - {"outliers"}:
+    if not context.options.steps - {"outliers", "widening"}:
         return Selection(baseline)
     if not context.fitted:
         return Selection(refined)

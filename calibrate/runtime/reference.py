@@ -3,13 +3,15 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
 from calibrate.data import Samples
+from calibrate.methods.columns import Columns
 from calibrate.methods.predictions import compare_predictions, language_figures
 from calibrate.runtime import RuntimeFailure
+from calibrate.runtime.detections import Detections
 from calibrate.runtime.runnable import Runnable
 from calibrate.runtime.workers import Shard, Workers
 from qtools.dtypes import Array
@@ -26,6 +28,9 @@ EXACT_DB, POOR_DB = 200.0, 20.0  # poor is an error of a tenth of the signal
 class Measurement:
     powers: dict[str, Array]  # for each output, [samples, 2]: of the signal and of the error
     language: dict[str, float] | None = None
+    columns: dict[str, Columns] = field(default_factory=dict)
+    agreeing: int = 0  # of a detector's boxes
+    detections: int = 0
 
     @property
     def sqnr(self) -> dict[str, float]:
@@ -35,6 +40,11 @@ class Measurement:
     @property
     def sqnr_db(self) -> float:
         return min(self.sqnr.values(), default=EXACT_DB)
+
+    @property
+    def worst_part(self) -> float:
+        """As `sqnr_db`, or that of a column which the rest of its output dwarfs."""
+        return min([self.sqnr_db, *(sqnr for own in self.columns.values() for sqnr in own.dwarfed().values())])
 
     @property
     def score(self) -> float:
@@ -65,6 +75,10 @@ class Reference:
             ) from None
         return Reference(runnable, samples, indices, workers, outputs)
 
+    @cached_property
+    def detections(self) -> Detections:
+        return Detections.of(self.runnable.model, output_labels(self.runnable.model))
+
     def sqnr(self, content: bytes, runtime: str | None = None) -> dict[str, float]:
         return self.measure(content, runtime).sqnr
 
@@ -72,21 +86,31 @@ class Reference:
         """From running this very file."""
         key = (len(content), hash(content), runtime)
         if key not in self.known:
-            candidate = replace(self.runnable, model=read_model(content), content=content, runtime=runtime)
-            self.known[key] = self.compare(run_model(candidate, self.samples, self.indices, self.workers, "Verifying"))
+            self.known[key] = self.measure_model(read_model(content), content, runtime)
         return self.known[key]
+
+    def measure_model(self, model: Model, content: bytes | None = None, runtime: str | None = None) -> Measurement:
+        runnable = replace(self.runnable, model=model, content=content, runtime=runtime)
+        return self.compare(run_model(runnable, self.samples, self.indices, self.workers, "Verifying"))
 
     def compare(self, results: Iterable[Outputs]) -> Measurement:
         rows: dict[str, list[tuple[float, float]]] = {}
-        predictions = []
-        for index, wanted, got in zip(self.indices, self.outputs, results, strict=True):
+        columns: dict[str, Columns] = {}
+        predictions, found = [], np.zeros(2, int)
+        for index, wanted, given in zip(self.indices, self.outputs, results, strict=True):
+            got, *counts = self.detections.align(wanted, given)
+            found += counts
             for label, values in wanted.items():
                 rows.setdefault(label, []).append(powers(values, got[label]))
+                if (own := Columns.of(values, got[label])) and columns.setdefault(label, own) is not own:
+                    columns[label].add(own)
             if self.next_tokens:
                 ((label, logits),) = wanted.items()
                 predictions.append(compare_predictions(logits, got[label], self.next_tokens[index]))
         language = language_figures(np.concatenate(predictions)) if predictions else None
-        return Measurement({label: np.array(pairs) for label, pairs in rows.items()}, language)
+        return Measurement(
+            {label: np.array(pairs) for label, pairs in rows.items()}, language, columns, *found.tolist()
+        )
 
 
 def output_labels(model: Model) -> dict[int, dict[str, str]]:

@@ -12,6 +12,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from calibrate.runtime.isolation import Child, expect_children
+from qtools.graph.edit import constant_bytes
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -23,7 +24,7 @@ Shard = Sequence[int]
 
 _MOST_SHARDS, _SMALLEST_SHARD, _LARGEST_SHARD = 48, 4, 256
 _FUTURES_IN_FLIGHT = 128
-_PACKED_WEIGHTS = 3 << 30
+_PACKED_WEIGHTS = 1 << 30
 _LOST_WORKERS = {"BrokenExecutor", "CancelledError", "KilledWorker"}  # by name, since Dask may not be installed
 
 
@@ -40,7 +41,7 @@ class Workers:
 
     def for_model(self, model: Model) -> Workers:
         """Each worker's runtime packs the weights anew, so a very large model gets fewer of them."""
-        weights = sum(len(tensor.data) for tensor in model.tensors() if tensor.data is not None)
+        weights = constant_bytes(model)
         return replace(self, jobs=min(self.jobs, max(_PACKED_WEIGHTS // max(weights, 1), 1)))
 
     def map(

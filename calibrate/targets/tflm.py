@@ -1,15 +1,16 @@
 """TFLite Micro. Its rows are stated as differences from LiteRT's."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from functools import partial
 from importlib.util import find_spec
 
 from calibrate.rules.rule import ABORTS, INT8, INT16, REJECTED, SILENT, Limit, Rule, Scales, Table
-from calibrate.rules.tflite import RULES, UNUSABLE, classes, recurrent
-from calibrate.runtime import open_session
+from calibrate.rules.tflite import RULES, UNUSABLE, classes, micro, recurrent
+from calibrate.runtime.arena import arena_of
 from calibrate.runtime.workers import Workers
+from calibrate.targets.releases import oldest_micro
 from calibrate.targets.target import Target, Verification, how_to_install
+from calibrate.targets.vendors import avoid_vendor_faults
 from qtools.formats import read_model
 from qtools.graph import Model, Op
 
@@ -31,6 +32,8 @@ _UNUSABLE_EFFECTS = {
     **dict.fromkeys(("SCATTER_ND", "MATRIX_DIAG", "NEG"), REJECTED),
     **dict.fromkeys(("ADD_N", "CUMSUM", "ZEROS_LIKE"), SILENT),
 }
+
+ESTIMATED_ARENA = "The arena size is a generous estimate: measuring it needs the 'tflm' extra, on x86-64 Linux."
 
 
 def only_int8(rules: Mapping[str, Rule], kinds: Iterable[str]) -> dict[str, Rule]:
@@ -59,6 +62,7 @@ def _with_its_faults(kind: str, rule: Rule) -> Rule:
 def _rules() -> dict[str, Rule]:
     rules = {kind: _with_its_faults(kind, rule) for kind, rule in RULES.items() if kind not in _LACKS}
     rules |= only_int8(rules, _LACKS_INT16)
+    rules |= {kind: _limited(rules[kind], *limits) for kind, limits in micro.LIMITS.items() if kind in rules}
     lstm = "UNIDIRECTIONAL_SEQUENCE_LSTM"
     flat_logits = Limit(
         "fewer than 4,096 classes, or it aborts on flat logits", lambda op: classes(op) >= 4096, (INT8,)
@@ -83,11 +87,13 @@ TABLE = Table(
     f"{__name__}:TABLE",
     _rules(),
     {kind: replace(row, effect=_UNUSABLE_EFFECTS.get(kind, row.effect)) for kind, row in UNUSABLE.items()},
+    lacks=micro.lacks,
 )
 
 
 class Micro(Target):
     name, table, is_micro = "tflm", TABLE, True
+    per_channel_dense = False  # several vendors' kernels refuse it, or silently use the first scale
 
     @property
     def runtime(self) -> str | None:
@@ -95,10 +101,16 @@ class Micro(Target):
 
     def verify(self, content: bytes, workers: Workers) -> Verification:
         warnings = interface_warnings(read_model(content))
+        arena = arena_of(content)  # which loads the model, if the runtime is installed
         if not self.runtime:
-            return Verification((), warnings, how_to_install("TFLite Micro", "tflm"))
-        next(workers.stream(partial(_load, content), 1, "Loading on TFLite Micro"))
-        return Verification(("Verified on TFLite Micro.",), warnings)
+            return Verification((), warnings, how_to_install("TFLite Micro", "tflm"), arena)
+        return Verification(("Verified on TFLite Micro's portable kernels.",), warnings, arena=arena)
+
+    def adapt(self, quantized: Model) -> None:
+        avoid_vendor_faults(quantized)
+
+    def oldest_runtime(self, model: Model) -> str | None:
+        return oldest_micro(model)
 
 
 def interface_warnings(model: Model) -> tuple[str, ...]:
@@ -108,8 +120,3 @@ def interface_warnings(model: Model) -> tuple[str, ...]:
     if dynamic := [t.name for t in model.graphs[0].inputs if -1 in (t.shape_signature or ())[1:]]:
         warnings.append(f"Input {dynamic[0]!r} has a dynamic size, which this target lacks. Fix it with --input-shape.")
     return tuple(warnings)
-
-
-def _load(content: bytes) -> Iterator[None]:
-    open_session(read_model(content), "tflm", content)
-    yield None

@@ -14,11 +14,11 @@ from calibrate.plan import FLOATING, Plan
 from calibrate.refine.fitting.frontier import Frontier, values_held
 from calibrate.refine.fitting.integer import fit_integer_layer
 from calibrate.refine.fitting.patches import Observed, Patches
+from calibrate.refine.fitting.recurrent import fit_recurrent_layers
 from calibrate.refine.fitting.stored import fit_stored_layers
 from calibrate.rewrite import nearest_weights, rewrite_integers, set_weights
 from calibrate.rewrite.stored import WeightStore
 from calibrate.rules.layer import Layer
-from calibrate.rules.rule import INT8
 from calibrate.runtime.workers import Shard
 from qtools.dtypes import Array
 from qtools.graph import Op
@@ -36,18 +36,19 @@ class Budget:
 BUDGETS = {"default": Budget(40 << 20, 100, 400, 4096, 1 << 21), "max": Budget(200 << 20, 512, 4096, 32768, 1 << 24)}
 _PATCHES_PER_COLUMN, _FEWEST_PATCHES, _FEWEST_SAMPLES = 3, 256, 4
 _FITTING = frozenset({"rounding", "correction"})
-_ROWS_FOR_FEW_BITS, _VALUES_FOR_FEW_BITS = 2, 1 << 25  # times the budget's patches; in all
 
 
 def fit_layers(candidate: Candidate) -> Candidate:
     context, plan, steps = candidate.context, candidate.plan, candidate.context.options.steps
-    # With state carried between samples, part of a graph cannot be run on its own.
-    if not context.fitted or context.runnable(candidate.model).is_stream:
+    if not context.fitted:
         return candidate
+    recurrent = fit_recurrent_layers(plan, context) if steps & _FITTING else {}
+    if context.runnable(candidate.model).is_stream:  # with state, part of a graph cannot be run on its own
+        return replace(candidate, fitted=recurrent)
     indices: dict[int, list[int]] = {}
     for index in context.fitted:
         indices.setdefault(context.samples.graph_of(index), []).append(index)
-    task = _Task(plan, context.samples, indices, steps, BUDGETS[context.options.effort])
+    task = _Task(plan, context.samples, indices, steps, BUDGETS[context.options.effort], recurrent)
     stages = [stage for own in task.stages().values() for stage in own]
     results = context.workers.stream(task.run, len(stages), "Fitting layers") if stages else ()
     fitted = {
@@ -55,7 +56,7 @@ def fit_layers(candidate: Candidate) -> Candidate:
         for stage, found in zip(stages, results, strict=True)
         for op, weights in zip(stage, found, strict=False)
     }
-    return replace(candidate, fitted=fitted)
+    return replace(candidate, fitted=recurrent | fitted)
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,7 @@ class _Task:
     indices: Mapping[int, Shard]  # by graph
     steps: frozenset[str]
     budget: Budget
+    recurrent: Mapping[Op, IntegerWeights]  # fitted already
 
     def stages(self) -> dict[int, list[list[Op]]]:
         """By graph, in order: the layers that are fitted together, since they multiply the same patches."""
@@ -90,7 +92,7 @@ class _Task:
     def run(self) -> Iterator[list[IntegerWeights]]:
         from threadpoolctl import threadpool_limits
 
-        plan, rewritten, later = self.plan, rewrite_integers(self.plan), self._later_readers()
+        plan, rewritten, later = self.plan, rewrite_integers(self.plan, self.recurrent), self._later_readers()
         tied = {op: nearest_weights(plan, op) for op in plan.weight_sets if plan.is_tied(op) and plan.table.layer(op)}
         fitted: dict[Op, IntegerWeights] = {}
         # One BLAS thread, as its sums depend on how they are split. The float model works one layer ahead instead.
@@ -172,12 +174,13 @@ class _Task:
             channels = max(weights.shape[layer.out_axis], 1)
             columns, positions = max(weights.size // channels, 1), max(op.outputs[0].size // channels, 1)
             wanted = min(budget.patches, budget.patch_values // (columns * layer.groups))
-            if op in self.plan.stored and self.plan.stored[op].dtype != INT8:
-                wanted = min(_ROWS_FOR_FEW_BITS * budget.patches, _VALUES_FOR_FEW_BITS // (columns * layer.groups))
             wanted = max(wanted, _PATCHES_PER_COLUMN * columns, _FEWEST_PATCHES)
             affordable = min(max(budget.live_values // max(int(most_ahead), 1), _FEWEST_SAMPLES), len(indices))
             # More samples cost a run of all that comes before, so they must come in numbers and be enough to help.
-            needed = min(max(wanted // positions, budget.fewest_samples), affordable)
+            fewest = budget.fewest_samples // (
+                3 if op in self.plan.stored else 1
+            )  # no fixed range makes samples differ
+            needed = min(max(wanted // positions, fewest), affordable)
             if not count or (needed >= min(1.5 * count, len(indices)) and 2 * needed * positions >= columns):
                 count = max(needed, count)
             inputs = frontier.inputs_of(op, layer.data, count)
