@@ -3,6 +3,7 @@
 import mmap
 import os
 import signal
+import tempfile
 
 ABSENT = {
     os: "fork forkpty register_at_fork memfd_create pread pwrite preadv pwritev readv writev O_TMPFILE mkfifo "
@@ -17,6 +18,7 @@ def remove_unportable_calls():
     import asyncio  # noqa: F401
     import concurrent.futures.thread  # noqa: F401
 
+    tempfile._O_TMPFILE_WORKS = False  # it looked when it was imported
     for module, names in ABSENT.items():
         for name in names.split():
             vars(module).pop(name, None)

@@ -121,7 +121,8 @@ def test_a_threaded_script_needs_no_main_guard(tmp_path):
 
 @linux_only
 def test_the_command_forks(tmp_path):
-    code = "import subprocess; subprocess.Popen = None; from calibrate.__main__ import run; run()"
+    code = f"import {spawn.__name__} as spawn; spawn.Interpreter = None; from calibrate.__main__ import run; run()"
+    code = f"import os; os.environ['OPENBLAS_NUM_THREADS'] = '1'; {code}"  # as `run` would, before NumPy loads
     assert " dB" in python("-c", code, "calibrate", *network(tmp_path, 8), "--jobs=1")
 
 
