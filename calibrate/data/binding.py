@@ -67,6 +67,7 @@ def one_array_a_sample(arrays: Mapping[str, Shaped], item: Input) -> list[str]:
 def _by_shape(arrays: Mapping[str, Shaped], item: Input, where: str, evaluating: bool) -> str | None:
     """The one array that fits or, if none does, the one that was plainly meant to, so that its fault is named."""
     rest = {key: array for key, array in arrays.items() if not is_label_name(key)}
+    rest = rest or {key: array for key, array in arrays.items() if len(array.shape) > 1}  # samples may be a 'target'
     numeric = {key: array for key, array in rest.items() if is_numeric(array)}
     readings = item.as_stack, item.as_one, item.as_flat
     fitting = next(filter(None, ({k: a for k, a in numeric.items() if fits(a.shape)} for fits in readings)), {})

@@ -113,3 +113,7 @@ def test_the_line_that_converts_a_pickle_works(tmp_path, monkeypatch):
         archive.writestr("d/data.pkl", b"")
     with pytest.raises(InputError, match=r"numpy.savez\('data.npz', torch.load\("):
         load_samples("d.pt", MODEL)
+
+
+def test_a_lone_array_may_have_a_name_that_labels_have():
+    assert assert_twins({"target": X}, X, MODEL).labels is None
