@@ -12,7 +12,7 @@ from calibrate.data.tables.table import names_labels, names_rows
 from qtools.errors import InputError
 from qtools.text import printable
 
-_SEPARATORS = "\t;|, "  # the first wins a tie: 0,5;1,5 has two numbers either way
+_SEPARATORS = "\t;|,"  # the first wins a tie: 0,5;1,5 has two numbers either way
 _CHARACTERS_JUDGED = 400  # of each line, for the separator
 _CELLS_JUDGED = 64  # of each row, for the rest
 _MARKS_JUDGED = 1000
@@ -30,9 +30,7 @@ class Layout:
 
 
 def find_layout(lines: Sequence[str], where: str) -> Layout:
-    starts = [line[:_CHARACTERS_JUDGED] for line in lines]
-    present = [mark for mark in _SEPARATORS if any(mark in line for line in starts)] or [","]
-    separator = max(present, key=lambda mark: sum(len(_numbers(_rows([line], mark)[0][1])) for line in starts))
+    separator = _separator([line[:_CHARACTERS_JUDGED] for line in lines])
     first_lines, rows = zip(*_rows(lines, separator), strict=True)
     numbers = [_numbers(row) for row in rows]
     if not any(numbers):
@@ -58,6 +56,17 @@ def find_layout(lines: Sequence[str], where: str) -> Layout:
     )
     decimal, doubt = _decimal_mark(list(itertools.islice(marked, _MARKS_JUDGED)), separator, where)
     return Layout(separator, decimal, names, first_lines[start], width, doubt)
+
+
+def _separator(lines: Sequence[str]) -> str:
+    """The one that sets the most numbers apart. Dates have spaces too, so those count only between numbers."""
+    present = [mark for mark in _SEPARATORS if any(mark in line for line in lines)]
+    scores = {mark: sum(len(_numbers(_rows([line], mark)[0][1])) for line in lines) for mark in present}
+    if not any(scores.values()):
+        return " " if any(_numbers(line.split()[1:]) for line in lines) else ","
+    best = max(scores, key=scores.__getitem__)
+    spaced = (line.split()[:_CELLS_JUDGED] for line in lines if " " in line.strip() and not re.search("\t|, | ,", line))
+    return " " if sum(len(cells) for cells in spaced if all(map(marks_of, cells))) >= scores[best] else best
 
 
 def _rows(lines: Sequence[str], separator: str) -> list[tuple[int, Row]]:

@@ -34,6 +34,7 @@ FORMS = {
     "old Mac": CLEAN.replace("\n", "\r"),
     "tabs": CLEAN.replace(",", "\t"),
     "spaces": CLEAN.replace(" ", "T").replace(",", "  "),
+    "tabs and dates in words": CLEAN.replace(",", "\t").replace("2024-01-", "2024 Jan "),
     "spaced commas": CLEAN.replace(",", " , "),
     "German": GERMAN,
     "German thousands": GERMAN.replace("1234", "1.234").replace("12000", "12.000"),
@@ -205,3 +206,17 @@ def test_a_form_that_first_shows_far_down(tmp_path):
 def test_a_table_that_names_files_is_no_list(tmp_path):
     assert_twins(saved(tmp_path, "Exported from run.csv\n" + CLEAN), X, MODEL)
     assert_twins(saved(tmp_path, CLEAN.replace("time", "file").replace(" 10:00:0", ".wav ")), X, MODEL)
+
+
+@pytest.mark.parametrize(
+    ("text", "values"),
+    [
+        ("0,5 1,25\n2,5 3,75\n", [[0.5, 1.25], [2.5, 3.75]]),
+        ("when,level\n3 Jan 2024 10:00,0.5\n4 Jan 2024 10:00,1.5\n", [[0.5], [1.5]]),
+        ("Run 7\nlevel (m)\n0.5\n1.5\n", [[0.5], [1.5]]),
+        ("1, 2\n3, 4.5\n", [[1, 2], [3, 4.5]]),
+        ("  0.5\n -1.5\n", [[0.5], [-1.5]]),
+    ],
+)
+def test_spaces_that_separate_and_spaces_that_do_not(tmp_path, text, values):
+    assert_twins(saved(tmp_path, text), np.array(values), model_of(x=(1, len(values[0]))))
