@@ -205,7 +205,10 @@ def _channel_imbalance(layer: Layer, context: Context) -> Finding | None:
 def _weights(layer: Layer, context: Context) -> Finding | None:
     if not layer.weights or _explains(layer, "rounding"):
         return None
-    advice = "at the default effort, with --weights int8" if layer.weights.per_channel else "without --per-tensor"
+    advice = "at the default effort, with --weights int8"
+    if not layer.weights.per_channel:
+        is_dense = layer.pair.op and layer.pair.op.kind == "FULLY_CONNECTED"
+        advice = "with --dense-scales per-channel, if your runtime takes that" if is_dense else "without --per-tensor"
     return Finding(
         tensor=layer.name,
         cause="weights",

@@ -76,9 +76,10 @@ def _kept_for(op: Op) -> int:
         return size + _A_CHANNEL * op.outputs[0].shape[-1]
     if op.kind == "FULLY_CONNECTED":
         return size + _A_CHANNEL * _channels(op.input(1))
-    if op.kind in ("BATCH_MATMUL", "ASSIGN_VARIABLE"):  # a transposed operand, or the variable's value
-        return size + sum(map(stored_size, op.operands))
-    return size
+    if op.kind == "BATCH_MATMUL":  # transposed copies
+        copied = (op.options.get("adj_x"), not op.options.get("adj_y"))
+        return size + sum(stored_size(tensor) + 64 for tensor, copy in zip(op.operands, copied, strict=False) if copy)
+    return size + sum(map(stored_size, op.operands)) * (op.kind == "ASSIGN_VARIABLE")
 
 
 def _channels(tensor: Tensor) -> int:
