@@ -78,7 +78,7 @@ class Candidate:
 
     @cached_property
     def rewritten(self) -> Rewritten:
-        return rewrite(self.plan, self.fitted)
+        return rewrite(self.plan, self.fitted, self.context.workers.jobs)
 
     @cached_property
     def content(self) -> bytes:

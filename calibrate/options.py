@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from calibrate.data import DataSource
     from qtools.files import PathLike
 
-STEPS = ("outliers", "clipping", "pooling", "duplication", "equalization", "rounding", "correction")
+STEPS = ("outliers", "clipping", "pooling", "duplication", "equalization", "rounding", "correction", "widening")
 STEPS_BY_EFFORT = {"fast": (), "default": STEPS, "max": STEPS}
 _NPUS = {55: (32, 64, 128, 256), 65: (256, 512), 85: (128, 256, 512, 1024, 2048)}
 CHOICES: dict[str, tuple[str, ...]] = {
@@ -77,6 +77,10 @@ class Options:
     samples: int | None = None
     mean: Sequence[float] | float | None = None
     std: Sequence[float] | float | None = None
+    columns: str | Sequence[str | int] | None = None
+    resize: str | None = None
+    bgr: bool = False
+    class_names: PathLike | Sequence[str] | None = None
     statistics: PathLike | None = None
     save_statistics: PathLike | None = None
     record_only: bool = False

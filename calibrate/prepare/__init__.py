@@ -1,13 +1,22 @@
 """Float model -> float model that computes the same and quantizes well. One rewrite a file."""
 
 from calibrate.context import Context, Remarks
+from calibrate.prepare.balancing import balance_joined_features
 from calibrate.prepare.biases import complete_layers
+from calibrate.prepare.casts import cast_ids_first
 from calibrate.prepare.clamps import remove_idle_clamps
 from calibrate.prepare.composites import inline_composites, move_constants_inward
 from calibrate.prepare.constants import check_weights, describe_folding, expand_sparse, fold_constants
 from calibrate.prepare.dequantize import dequantize_model, integer_interface
-from calibrate.prepare.equivalents import lower_operators
+from calibrate.prepare.dilations import restore_dilations
+from calibrate.prepare.equivalents import lower_convolutions, lower_operators
+from calibrate.prepare.equivalents.integers import narrow_integers
+from calibrate.prepare.exponentials import bound_exponentials
+from calibrate.prepare.loops import replace_loops
+from calibrate.prepare.loops.lists import read_lists, refuse_flex
+from calibrate.prepare.loops.state import remove_resets
 from calibrate.prepare.masks.inputs import shrink_all_masks
+from calibrate.prepare.mediapipe import standardize_transposed_convolutions
 from calibrate.prepare.norms import rebuild_norms, spell_out_norms
 from calibrate.prepare.rewriting import Prepared, Rewrite, apply, prepare
 from calibrate.prepare.shapes import fix_input_shapes, make_static
@@ -31,14 +40,28 @@ __all__ = [
 ]
 
 
-REPAIRS: tuple[Rewrite, ...] = (shrink_all_masks, remove_idle_clamps, complete_layers, rebuild_norms)
+REPAIRS: tuple[Rewrite, ...] = (
+    shrink_all_masks,
+    remove_idle_clamps,
+    cast_ids_first,
+    restore_dilations,
+    bound_exponentials,
+    lower_convolutions,
+    complete_layers,
+    balance_joined_features,
+    replace_loops,
+    rebuild_norms,
+)
 LOWERINGS: tuple[Rewrite, ...] = (spell_out_norms, lower_operators)  # into operators that the target runs
 FOR_FLOAT_ACTIVATIONS: tuple[Rewrite, ...] = (complete_layers, use_weight_kernels)
 
 
 def to_float(model: Model, *, for_integers: bool = True) -> list[str]:
     """Make a model as it was read into a plain float one, in place. Returns a note on each change."""
+    remove_resets(model)
     notes = inline_composites(model, keep_weightless=not for_integers) + expand_sparse(model) + dequantize_model(model)
+    notes += read_lists(model) + standardize_transposed_convolutions(model)
+    refuse_flex(model)
     folded, moved = fold_constants(model), 0
     while count := move_constants_inward(model):  # each round goes one call deeper
         moved += count
@@ -50,4 +73,5 @@ def to_float(model: Model, *, for_integers: bool = True) -> list[str]:
 
 def reshape_interface(model: Model, context: Context) -> Remarks:
     """The changes to inputs and outputs that the user asked for, or that the target needs, in place."""
-    return make_static(model, context) + (split_outputs(model, context) if context.options.split_outputs else [])
+    remarks = make_static(model, context) + narrow_integers(model, context)
+    return remarks + (split_outputs(model, context) if context.options.split_outputs else [])

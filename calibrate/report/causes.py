@@ -208,7 +208,7 @@ def _weights(layer: Layer, context: Context) -> Finding | None:
     advice = "at the default effort, with --weights int8"
     if not layer.weights.per_channel:
         is_dense = layer.pair.op and layer.pair.op.kind == "FULLY_CONNECTED"
-        advice = "with --dense-scales per-channel, if your runtime takes that" if is_dense else "without --per-tensor"
+        advice = "without --per-tensor" + ", and for tflm with --dense-scales per-channel" * bool(is_dense)
     return Finding(
         tensor=layer.name,
         cause="weights",

@@ -12,7 +12,7 @@ from calibrate.rewrite.merging import merge_affine_ops
 from calibrate.rewrite.recurrent import set_operands
 from calibrate.rewrite.stored import WeightStore
 from calibrate.rules.layer import Layer
-from calibrate.rules.rule import FLOAT, INT8, INT16
+from calibrate.rules.rule import FLOAT, INT8, INT16, PACKED
 from qtools.affine import quantize
 from qtools.dtypes import Array, integer_limits
 from qtools.graph import Graph, Model, Op, Quantization, Signature, Tensor
@@ -35,10 +35,13 @@ class Rewritten:
     twins: dict[Op, Op]  # each float operator's counterpart
 
 
-def rewrite(plan: Plan, fitted: Mapping[Op, IntegerWeights] | None = None) -> Rewritten:
+def rewrite(plan: Plan, fitted: Mapping[Op, IntegerWeights] | None = None, jobs: int = 1) -> Rewritten:
     """Layers that are not in `fitted` are rounded to nearest."""
     rewritten, store = rewrite_integers(plan, fitted), WeightStore(plan, fitted or {})
-    for source, graph in zip(plan.model.graphs, rewritten.model.graphs, strict=True) if plan.stored else ():
+    if not plan.stored:
+        return rewritten
+    store.round_all(jobs)
+    for source, graph in zip(plan.model.graphs, rewritten.model.graphs, strict=True):
         replacements = {rewritten.twins[op]: store.ops_for(op, rewritten.twins[op], graph) for op in source.ops}
         replace_ops(graph, replacements)
         added = {op for twin, ops in replacements.items() for op in ops if op.kind != twin.kind}
@@ -162,6 +165,10 @@ class _GraphWriter:
             twin.options.update(rule.options.get(precision, {}))
             if plan.table.layer(op):
                 self.give_weights(op, twin)
+            elif rule.rounds is not None:
+                step = Encoding(precision, (abs(rule.rounds) or 0.5) / 127)
+                twin.kind, twin.options_type = "ADD", None
+                twin.inputs.append(_constant(f"{op.outputs[0].name}/offset", np.array(rule.rounds), step))
             elif rule.recurrent:
                 set_operands(plan, op, twin)
             elif rule.layer:
@@ -170,6 +177,8 @@ class _GraphWriter:
                 scale = np.array([plan.read_as[op, layer.weights].scale], np.float32)
                 _set_bias(plan, op, twin, layer, bias.values if bias else np.zeros(channels), scale)
             twin.version = max(op.version, rule.versions[precision], rule.special_version(twin))
+        elif plan.table.packs(op) and "int" in plan.scheme.config(op).weights:
+            twin.extra = twin.extra | {"doc": PACKED}
         return twin
 
     def give_weights(self, op: Op, twin: Op) -> None:

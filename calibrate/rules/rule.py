@@ -14,6 +14,7 @@ from qtools.graph import CLAMPS, Op
 FLOAT, INT8, INT16 = "float32", "int8", "int16"
 DYNAMIC = "dynamic"  # float32 between operators, and 8 bits inside each, with a range found at run time
 HUGE = 1e30  # no encoding spans this and also resolves ordinary values
+PACKED = "its weights are to be stored in 8 bits"  # an operator's "doc", for the dialect's export
 REJECTED, ABORTS, SILENT = "rejected", "aborts", "silent"  # what a runtime does when a limit is broken
 
 
@@ -112,6 +113,7 @@ class Rule:
     rearranges: bool = False  # its output holds exactly the values of its first input
     joins: bool = False  # its inputs end up side by side in its output
     looks_up: bool = False  # a constant data input is a table, which stays int8 among int16 activations
+    rounds: float | None = None  # it has no kernel, and is written as an ADD of this into a result whose scale is 1
     clamps: bool = False  # it is the identity within `useful_input`
     normalizes_rows: bool = False  # softmax: only distances from each row's largest value count
     # If scaling a channel of the inputs scales the output's alike: for each data input, the output channel that
@@ -144,6 +146,8 @@ class Table:
     unusable: Mapping[str, Unusable] = field(default_factory=dict)
     channel_axis: Callable[[int], int] = lambda rank: rank - 1  # of an activation of that rank
     conversions: frozenset[str] = frozenset({"CAST", "QUANTIZE", "DEQUANTIZE"})  # never counted as float operators
+    packs: Callable[[Op], str | None] = lambda op: None  # how a float operator's weights are still stored in 8 bits
+    lacks: Callable[[Op], str | None] = lambda op: None  # why the runtime cannot run it as it is: "has no kernel..."
     dequantizes_blocks: bool = False  # weights in blocks also serve a float kernel
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -12,7 +12,7 @@ from calibrate.targets.vendors import avoid_vendor_faults
 from qtools.formats import read_model, write_model
 from tests.calibrate.rules.cases import case_model, model_of
 from tests.calibrate.rules.support import isolated, needs_tflm, quantize, run_micro
-from tests.calibrate.support import cnn, flatten
+from tests.calibrate.support import cnn, command, flatten
 from tests.support import SAME, Builder, run_litert, sqnr
 
 
@@ -147,3 +147,15 @@ def test_damaged_metadata_is_never_an_error():
         model.metadata = [("TFLITE_METADATA", bytes(damaged))]
         found.append([own.encoding for own in normalizations(model).values()])
     assert [] in found and [(1 / 127.5, 128)] in found
+
+
+@pytest.mark.parametrize("name", ["dense output", "dense inside", "4x4 by 2", "cnn"])
+def test_parameters_for_tflite_micro_go_back_into_the_float_model(name, tmp_path, capsys):
+    b = Builder()
+    model, data = cnn(4) if name == "cnn" else (b.bytes(AVOIDED[name](b)), b.samples(4))
+    (tmp_path / "float.tflite").write_bytes(model)
+    calibrate(model, data, target="tflm", effort="fast").save(tmp_path / "first.tflite")
+    assert command(capsys, "params", "export", tmp_path / "first.tflite", "-o", tmp_path / "p.json")[0] == 0
+    files = tmp_path / "float.tflite", tmp_path / "p.json", "-o", tmp_path / "second.tflite"
+    assert command(capsys, "params", "import", *files, "--target", "tflm")[0] == 0
+    assert (tmp_path / "second.tflite").read_bytes() == (tmp_path / "first.tflite").read_bytes()
