@@ -4,12 +4,12 @@ import argparse
 import sys
 from pathlib import Path
 
-from calibrate.cli.flags import add_scaling_flags
+from calibrate.cli.flags import add_reading_flags
 from calibrate.export import export_c
 from calibrate.options import CHOICES
 from qtools.text import printable
 
-_KEYWORDS = ("name", "keep_names", "npu", "vectors", "samples", "mean", "std", "trace")
+_KEYWORDS = ("name", "keep_names", "npu", "vectors", "samples", "mean", "std", "resize", "bgr", "columns", "trace")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--vectors", type=Path, metavar="DATA", help="also write inputs, their exact outputs and a self-test")
     add("--samples", type=int, metavar="N", help="how many vectors (default: 4)")
     add("--trace", type=Path, metavar="FILE.npz", help="also write each operator's integers, multipliers and shifts")
-    add_scaling_flags(group)
+    add_reading_flags(group)
 
 
 def run(args: argparse.Namespace) -> int:

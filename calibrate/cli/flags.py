@@ -13,10 +13,7 @@ from qtools.errors import InputError, import_extra
 def add_data_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("data and workers")
     group.add_argument("--samples", type=int, metavar="N", help="use at most N samples")
-    add_scaling_flags(group)
-    group.add_argument("--resize", choices=RESIZINGS, help="how images get the input's size (default: stretch)")
-    group.add_argument("--bgr", action="store_true", help="feed images as blue, green, red")
-    group.add_argument("--columns", metavar="A,B,3:9", help="a table's columns to feed: names, or positions from 1")
+    add_reading_flags(group)
     group.add_argument(
         "--class-names", type=Path, metavar="FILE", help="one a line, in the order of the model's scores"
     )
@@ -27,9 +24,12 @@ def add_data_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--scheduler", metavar="ADDRESS", help="run the samples on this Dask cluster")
 
 
-def add_scaling_flags(group: argparse._ArgumentGroup) -> None:
+def add_reading_flags(group: argparse._ArgumentGroup) -> None:
     group.add_argument("--mean", type=_numbers, metavar="M[,M,M]", help="for images: feed (pixel - mean) / std")
     group.add_argument("--std", type=_numbers, metavar="S[,S,S]", help="see --mean; pixels run from 0 to 255")
+    group.add_argument("--resize", choices=RESIZINGS, help="how images get the input's size (default: stretch)")
+    group.add_argument("--bgr", action="store_true", help="feed images as blue, green, red")
+    group.add_argument("--columns", metavar="A,B,3:9", help="a table's columns to feed: names, or positions from 1")
 
 
 @contextmanager

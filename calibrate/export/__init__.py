@@ -2,13 +2,14 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from calibrate.check import lint
 from calibrate.check.portability import VENDOR_KERNEL
 from calibrate.data import DataSource, load_samples
 from calibrate.data.scaling import Channels
+from calibrate.data.settings import Columns
 from calibrate.export.names import for_flash
 from calibrate.export.resolver import resolver_methods
 from calibrate.export.sources import render_sources, source_paths
@@ -18,7 +19,7 @@ from calibrate.options import CHOICES, SOURCE_SUFFIXES
 from calibrate.runtime import RuntimeFailure, vela
 from calibrate.runtime.arena import arena_of
 from calibrate.targets.tflm import ESTIMATED_ARENA, interface_warnings
-from qtools.errors import InputError, QtoolsError, import_extra
+from qtools.errors import InputError, QtoolsError
 from qtools.files import PathLike, check_writable, write_atomically
 from qtools.formats import ModelSource, read_content, read_model, write_model
 from qtools.graph import Model
@@ -50,6 +51,9 @@ def export_c(
     samples: int = _VECTORS,
     mean: Channels = None,
     std: Channels = None,
+    resize: str | None = None,
+    bgr: bool = False,
+    columns: Columns = None,
     trace: PathLike | None = None,
 ) -> Exported:
     """Write `path` (.c or .cc) and a header beside it. The keywords are the flags of `qtools export`.
@@ -75,16 +79,11 @@ def export_c(
     try:
         arena = arena_of(flashed)
         if vectors is not None:
-            import_extra("tflite_micro", "tflm", "--vectors")
-            name_uniquely(named)  # samples are bound by name
-            named.metadata = []
-            runnable = write_model(named)
-            named = read_model(runnable)
-            data = load_samples(vectors, named, limit=samples, mean=mean, std=std)
-            indices = [index for index in range(len(data)) if data.graph_of(index) == 0]
-            if not indices:
-                raise InputError("The data has no sample for the first signature, which is all that TFLite Micro runs.")
-            recording = record(runnable, data, indices, every_operator=trace is not None)
+            named = _with_unique_names(named)
+            data = load_samples(
+                vectors, named, limit=samples, mean=mean, std=std, resize=resize, bgr=bgr, columns=columns
+            )
+            recording = record(write_model(named), data, every_operator=trace is not None)
             warnings += data.warnings
     except RuntimeFailure as failure:
         raise QtoolsError(
@@ -135,6 +134,12 @@ def _read_tflite(content: bytes, needs_cpu_form: bool) -> Model:
             "Give the model as it was before, with --npu."
         )
     return model
+
+
+def _with_unique_names(model: Model) -> Model:
+    """Samples are bound by name. It is read back, so that its tensors are numbered as the runtime will find them."""
+    name_uniquely(model)
+    return read_model(write_model(replace(model, metadata=[], attached_files={})))
 
 
 def _is_compiled(model: Model) -> bool:

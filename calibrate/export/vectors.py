@@ -12,6 +12,7 @@ from calibrate.runtime.runnable import to_stored
 from calibrate.runtime.tflm import MicroSession
 from calibrate.runtime.workers import Workers
 from qtools.dtypes import Array
+from qtools.errors import InputError, import_extra
 from qtools.formats import read_model
 from qtools.graph import Graph, Tensor
 from qtools.kernels.terms import kernel_terms
@@ -21,7 +22,10 @@ Recording = dict[int, Array]  # by position in the first subgraph's tensors: [sa
 _TRACE_VERSION = 1
 
 
-def record(content: bytes, samples: Samples, indices: list[int], every_operator: bool) -> Recording:
+def record(content: bytes, samples: Samples, every_operator: bool) -> Recording:
+    import_extra("tflite_micro", "tflm", "--vectors")
+    if not (indices := [index for index in range(len(samples)) if samples.graph_of(index) == 0]):
+        raise InputError("The data has no sample for the first signature, which is all that TFLite Micro runs.")
     job = partial(_run, content, samples, indices, every_operator)
     rows = list(Workers(1).stream(job, len(indices), "Running on TFLite Micro"))
     return {position: np.stack([row[position] for row in rows]) for position in rows[0]}
