@@ -15,7 +15,7 @@ def strip_inner_names(content: bytes) -> bytes:
     ends = [model.graphs[entry.graph] for entry in model.entry_points()]
     kept = {tensor for graph in ends for tensor in [*graph.inputs, *graph.outputs]}
     for tensor in set(model.tensors()) - kept:
-        tensor.name = ""
+        tensor.name = tensor.name if tensor.is_variable else ""  # a state's name says whether each call resets it
     return write_model(model)
 
 

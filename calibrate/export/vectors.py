@@ -35,7 +35,9 @@ def _run(content: bytes, samples: Samples, indices: list[int], every_operator: b
     model = read_model(content)
     graph, session = model.graphs[0], MicroSession(model, content, keep_tensors=every_operator)
     position = {tensor: index for index, tensor in enumerate(graph.declared)}
-    inner = [t for op in graph.ops for t in op.outputs if every_operator and t.dtype != "resource"]
+    inner = [
+        t for op in graph.ops for t in op.outputs if every_operator and t.dtype != "resource" and not t.is_variable
+    ]
     for sample in samples.read(indices):
         feed = {tensor.name: to_stored(sample.feed[tensor.name], tensor) for tensor in graph.inputs}
         values = dict(zip(graph.outputs, session.run(feed), strict=True))
