@@ -25,7 +25,7 @@ Entry = dict[str, Any]
 
 VERSION = 1
 _KEYS = {
-    "operator": ("name", "type", "precision", "activations", "weights", "block", "method"),
+    "operator": ("name", "type", "precision", "activations", "weights", "block", "scales", "method"),
     "tensor": ("name", "range", "scale", "zero_point", "method"),
 }
 _REWRITTEN = {"WHILE", "SPACE_TO_BATCH_ND", "BATCH_TO_SPACE_ND", "EXP", "LOG", "CONV_3D", "CONV_3D_TRANSPOSE"}
@@ -33,6 +33,7 @@ _WORDS = {
     "precision": (INT8, INT16, FLOAT),
     "activations": (INT8, INT16, DYNAMIC, FLOAT),
     "weights": (*CHOICES["weights"], FLOAT),
+    "scales": CHOICES["dense_scales"],
     "method": CHOICES["method"],
 }
 _CONFIGURING = ("activations", "weights", "block")  # fields of `OpConfig`
@@ -46,6 +47,7 @@ class Choices:
     pinned: dict[str, tuple[float, int]] = field(default_factory=dict)  # as `Scheme.pinned`
     ranges: dict[str, Range] = field(default_factory=dict)
     methods: dict[str, str] = field(default_factory=dict)
+    per_channel: dict[str, bool] = field(default_factory=dict)  # as `Scheme.per_channel`
     unmatched: list[str] = field(default_factory=list)  # a complaint for each entry that names nothing in the model
 
     def overruled(self, plan: Plan) -> list[str]:
@@ -96,6 +98,8 @@ class Recipe:
                     earlier = choices.overrides.get(op_name(op)) if "precision" not in entry else None
                     changes = {**(earlier.changes if earlier else {}), **changes}
                     choices.overrides[op_name(op)] = Override(changes, "set by the recipe", by_recipe=True)
+                if "scales" in entry:
+                    choices.per_channel[op_name(op)] = entry["scales"] == "per-channel"
                 if "method" in entry:
                     choices.methods.update({t.name: entry["method"] for t in op.outputs if t.dtype == FLOAT})
         names = [t.name for t in model.tensors() if t.dtype == FLOAT and not t.is_constant]
@@ -194,7 +198,8 @@ def _check_entry(section: str, entry: Entry, place: str) -> None:
     keys = set(entry)
     if section == "operator" and not (keys & {"name", "type"} and keys - {"name", "type"}):
         raise InputError(
-            f"{place} is incomplete. Give a name or a type, and a precision, activations, weights, a block or a method."
+            f"{place} is incomplete. Give a name or a type, and a precision, activations, weights, a block, scales "
+            "or a method."
         )
     if section == "tensor" and keys not in ({"name", "range"}, {"name", "scale", "zero_point"}, {"name", "method"}):
         raise InputError(f"{place} needs a name and exactly one of: range; scale with zero_point; method.")

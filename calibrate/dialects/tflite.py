@@ -3,6 +3,8 @@
 from calibrate.options import Options
 from calibrate.prepare import FOR_FLOAT_ACTIVATIONS, LOWERINGS, REPAIRS, reshape_interface, to_float
 from calibrate.prepare.loops.state import write_resets
+from calibrate.targets import TARGETS
+from calibrate.targets.releases import with_runtime_version
 from qtools.errors import InputError
 from qtools.graph import Model
 
@@ -18,4 +20,5 @@ def check_options(options: Options) -> None:
 
 def export(quantized: Model, options: Options) -> Model:
     write_resets(quantized)
-    return quantized
+    TARGETS[options.target].adapt(quantized)
+    return with_runtime_version(quantized)

@@ -98,6 +98,9 @@ class _Solver:
         for graph in self.interface if self.io != FLOAT else []:
             real = {t for t in [*graph.inputs, *graph.outputs] if t.dtype == FLOAT} - self.plan.whole.floating
             self.made.update({t: self.view(t, self.io) for t in graph.inputs if t in real})
+            for tensor in graph.inputs if self.plan.scheme.io == "uint8" else []:
+                if tensor in self.made and (pixels := self.plan.scheme.pixel_inputs.get(tensor.name)):
+                    self.made[tensor].fix(pixels[0], pixels[1] - 128, "fixed by the metadata's normalization")
             for index, tensor in enumerate(graph.outputs):
                 if tensor in real:
                     self.read[graph, index] = self.view(tensor, self.io)

@@ -14,6 +14,9 @@ from qtools.graph import Graph, Model, Op, Quantization, Tensor
 
 Port = tuple[Op | Graph, int]  # a place where a tensor is read: an operator's input or a graph's output
 
+GOES_BY = "goes_by"  # in `Op.extra`: the `op_name` of the operator that this one was split from
+_DENSE = ("FULLY_CONNECTED", "Gemm", "MatMul")
+
 
 @dataclass(frozen=True)
 class OpConfig:
@@ -44,6 +47,7 @@ class Override:
     changes: Mapping[str, Any]  # to the fields of its `OpConfig`
     reason: str
     by_recipe: bool = False
+    is_binding: bool = False  # no search may change it
 
     @staticmethod
     def to(precision: str, reason: str, by_recipe: bool = False) -> "Override":
@@ -60,6 +64,9 @@ class Scheme:
     overrides: Mapping[str, Override] = field(default_factory=dict)  # by `op_name`
     pinned: Mapping[str, tuple[float, int]] = field(default_factory=dict)  # by tensor name: scale and zero point
     feedback: Mapping[str, str] = field(default_factory=dict)  # output tensor -> input tensor
+    per_channel_dense: bool | None = None  # in place of the default's `per_channel`
+    per_channel: Mapping[str, bool] = field(default_factory=dict)  # by `op_name`; in place of both
+    pixel_inputs: Mapping[str, tuple[float, int]] = field(default_factory=dict)  # by name: the encoding, if uint8
 
     @property
     def activations(self) -> str:
@@ -78,7 +85,9 @@ class Scheme:
 
     def config(self, op: Op) -> OpConfig:
         override = self.overrides.get(op_name(op))
-        return replace(self.default, **override.changes) if override else self.default
+        config = replace(self.default, **override.changes) if override else self.default
+        own = self.per_channel.get(op_name(op), self.per_channel_dense if op.kind in _DENSE else None)
+        return config if own is None else replace(config, per_channel=own)
 
 
 @dataclass(frozen=True)
@@ -156,4 +165,6 @@ def tensor_at(port: Port) -> Tensor:
 
 def op_name(op: Op) -> str:
     """Operators have no names of their own, so each goes by its first output's (without one, its last input's)."""
+    if GOES_BY in op.extra:
+        return str(op.extra[GOES_BY])
     return (op.outputs or op.operands[-1:] or [Tensor(op.kind)])[0].name + ("" if op.outputs else f"/{op.kind}")

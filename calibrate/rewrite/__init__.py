@@ -35,10 +35,13 @@ class Rewritten:
     twins: dict[Op, Op]  # each float operator's counterpart
 
 
-def rewrite(plan: Plan, fitted: Mapping[Op, IntegerWeights] | None = None) -> Rewritten:
+def rewrite(plan: Plan, fitted: Mapping[Op, IntegerWeights] | None = None, jobs: int = 1) -> Rewritten:
     """Layers that are not in `fitted` are rounded to nearest."""
     rewritten, store = rewrite_integers(plan, fitted), WeightStore(plan, fitted or {})
-    for source, graph in zip(plan.model.graphs, rewritten.model.graphs, strict=True) if plan.stored else ():
+    if not plan.stored:
+        return rewritten
+    store.round_all(jobs)
+    for source, graph in zip(plan.model.graphs, rewritten.model.graphs, strict=True):
         replacements = {rewritten.twins[op]: store.ops_for(op, rewritten.twins[op], graph) for op in source.ops}
         replace_ops(graph, replacements)
         added = {op for twin, ops in replacements.items() for op in ops if op.kind != twin.kind}

@@ -1,6 +1,7 @@
 """Quantized weights beside float activations: read by a dynamic kernel, or dequantized for the float one."""
 
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -44,6 +45,12 @@ class WeightStore:
     fitted: Mapping[Op, IntegerWeights]
     constants: dict[tuple[WeightSet, WeightForm], Tensor] = field(default_factory=dict)
     made: dict[tuple[Graph | None, object, object], Tensor] = field(default_factory=dict)
+
+    def round_all(self, jobs: int) -> None:
+        """Ahead of time and side by side. NumPy lets go of the interpreter's lock."""
+        firsts = {(self.plan.weight_sets[op], form): op for op, form in self.plan.stored.items()}
+        with ThreadPoolExecutor(jobs) as threads:
+            list(threads.map(lambda op: self._constant(op, self._fitted_reader(op)), firsts.values()))
 
     def ops_for(self, op: Op, twin: Op, graph: Graph | None = None) -> list[Op]:
         """What takes the place of `twin`, the float counterpart of the plan's operator `op` in that graph."""

@@ -1,31 +1,56 @@
 """Run a model on LiteRT, with XNNPACK on."""
 
+import tempfile
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from ai_edge_litert.interpreter import Interpreter
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from calibrate.runtime import Reader, RuntimeFailure
 from calibrate.runtime.isolation import time_limit
 from qtools.dtypes import Array
+from qtools.errors import QtoolsError
 from qtools.formats import release_mapped_pages, write_model
+from qtools.formats.flatbuffer.writer import flatbuffer_chunks
+from qtools.formats.tflite import SCHEMA
 from qtools.graph import Model
+from qtools.graph.edit import constant_bytes
+
+_TOO_LARGE_TO_PACK = 1 << 30  # bytes of float weights
 
 
 def open_session(model: Model, content: bytes | None = None) -> "LiteRtSession":
+    if content is None and constant_bytes(model, "float32") > _TOO_LARGE_TO_PACK:
+        return _open_mapped(model)
     content = content or write_model(replace(model, attached_files={}))
     release_mapped_pages()  # before XNNPACK makes a third copy of the weights
-    return LiteRtSession(model, content)
+    return LiteRtSession(model, model_content=content)
+
+
+def _open_mapped(model: Model) -> "LiteRtSession":
+    """Without XNNPACK, the kernels read the weights where the file has them, so they are in memory once."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        path = Path(folder, "model.tflite")
+        try:
+            with path.open("wb") as file:
+                for chunk in flatbuffer_chunks(model, SCHEMA):
+                    file.write(chunk)
+                    release_mapped_pages()
+        except OSError as error:
+            raise QtoolsError(f"Cannot write a copy of the model in {folder}: {error.strerror}. Set TMPDIR.") from None
+        kernels = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+        return LiteRtSession(model, model_path=str(path), experimental_op_resolver_type=kernels)
 
 
 class LiteRtSession:
-    def __init__(self, model: Model, content: bytes) -> None:
+    def __init__(self, model: Model, **source: Any) -> None:
         self.model = model
         self.recurrent = any(tensor.is_variable for tensor in model.tensors())
         is_dynamic = any(tensor.is_dynamic for tensor in model.graphs[0].inputs) and not self.recurrent
         try:
-            self.interpreter = Interpreter(model_content=content, num_threads=1)
+            self.interpreter = Interpreter(**source, num_threads=1)
             if not is_dynamic:  # the sizes that a file states for dynamic tensors need not fit one another
                 self.interpreter.allocate_tensors()
         except (RuntimeError, ValueError) as error:

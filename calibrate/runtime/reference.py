@@ -86,9 +86,12 @@ class Reference:
         """From running this very file."""
         key = (len(content), hash(content), runtime)
         if key not in self.known:
-            candidate = replace(self.runnable, model=read_model(content), content=content, runtime=runtime)
-            self.known[key] = self.compare(run_model(candidate, self.samples, self.indices, self.workers, "Verifying"))
+            self.known[key] = self.measure_model(read_model(content), content, runtime)
         return self.known[key]
+
+    def measure_model(self, model: Model, content: bytes | None = None, runtime: str | None = None) -> Measurement:
+        runnable = replace(self.runnable, model=model, content=content, runtime=runtime)
+        return self.compare(run_model(runnable, self.samples, self.indices, self.workers, "Verifying"))
 
     def compare(self, results: Iterable[Outputs]) -> Measurement:
         rows: dict[str, list[tuple[float, float]]] = {}
