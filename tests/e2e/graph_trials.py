@@ -1,5 +1,7 @@
 """One random graph through `calibrate`, judged on the target's own runtime, on samples that it was not given."""
 
+import contextlib
+import operator
 import re
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -8,6 +10,7 @@ from unittest import mock
 import numpy as np
 
 from calibrate import calibrate
+from calibrate.options import STEPS
 from calibrate.runtime import RuntimeFailure
 from calibrate.targets.ethos_u import EthosU
 from calibrate.targets.target import Verification
@@ -21,7 +24,8 @@ from tests.support import sqnr
 
 NEEDS = {"litert": "ai_edge_litert", "tflm": "tflite_micro", "ethos-u": "ethosu", "onnxruntime": "onnxruntime"}
 TARGETS = tuple(NEEDS)
-SAMPLES = 128  # to calibrate on, and as many to judge on
+SAMPLES = 128  # to calibrate on, and as many others to judge on
+_SAMPLES_IN_DOUBT = 4096  # a few flips of an ARG_MAX or a SELECT move a figure from 128 samples by several dB
 _EXACT_DB = 100  # above it, float32's own rounding decides
 
 
@@ -49,33 +53,62 @@ def graph_of(seed):
     if target_of(seed) == "onnxruntime":
         from tests.calibrate.dialects.random_nets import random_net
 
-        return random_net(seed, 2 * SAMPLES)
-    return random_model(seed, CASES | AWKWARD, 2 * SAMPLES, extreme=seed // len(TARGETS) % 4 == 3)
+        return random_net(seed, SAMPLES + _SAMPLES_IN_DOUBT)
+    return random_model(seed, CASES | AWKWARD, SAMPLES + _SAMPLES_IN_DOUBT, extreme=seed // len(TARGETS) % 4 == 3)
+
+
+class _SameProcess(contextlib.AbstractContextManager):
+    """In place of a `Child`: on graphs this small, starting children is most of the work."""
+
+    def __init__(self, job):
+        self.receive = iter(job()).__next__
+
+    def __exit__(self, *details):
+        pass
 
 
 def trial(seed):
+    """In one child. If a runtime takes that down, again with all the children that a user's run has."""
+    try:
+        return isolated(_trial_in_one_process, seed)
+    except RuntimeFailure:
+        return _trial(seed, isolated)
+
+
+def _trial_in_one_process(seed):
+    with mock.patch("calibrate.runtime.workers.Child", _SameProcess):
+        return _trial(seed, operator.call)
+
+
+def _trial(seed, call):
     target, (content, data) = target_of(seed), graph_of(seed)
-    given, unseen = ({"x": half} for half in np.split(data["x"], 2))
+    given, unseen = {"x": data["x"][:SAMPLES]}, data["x"][SAMPLES:]
     options = {"jobs": 1} | ({} if target == "onnxruntime" else {"target": target})
     try:
         result = calibrate(content, given, **options)
     except QtoolsError as error:
         return Outcome("message" if _is_true(str(error), content, given) else "false message", str(error))
-    if given_up := [
-        warning for warning in result.summary["warnings"] if warning.startswith(("Left out", "The refined"))
-    ]:
+    if given_up := [warning for warning in result.summary["warnings"] if warning.startswith("The refined")]:
         return Outcome("gave up", given_up[0])
-    with mock.patch.object(EthosU, "verify", return_value=Verification()):  # Vela has seen the result that counts
-        plain = calibrate(content, given, effort="fast", **options)
     # Vela's result cannot be run, and the NPU has kernels that TFLite Micro lacks.
     kernels = {"tflm": "tflm", "onnxruntime": "onnx"}.get(target, "xnnpack")
+
+    def min_max(**how):
+        with mock.patch.object(EthosU, "verify", return_value=Verification()):  # Vela has seen the one that counts
+            return calibrate(content, given, **how, **options).model
+
     try:
-        ours, baseline = isolated(_scores, content, [result.model, plain.model], unseen, kernels)
+        models = [result.model, min_max(effort="fast")]
+        ours, baseline = call(_scores, content, models, {"x": unseen[:SAMPLES]}, kernels)
+        if ours >= baseline - 1:
+            return Outcome("result", gain_db=ours - baseline)
+        models.append(min_max(skip=set(STEPS) - {"outliers"}))
+        ours, baseline, without_held_out = call(_scores, content, models, {"x": unseen}, kernels)
     except (RuntimeFailure, RuntimeError, ValueError) as error:
         return Outcome("does not run", str(error))
-    return Outcome(
-        "result" if ours >= baseline - 1 else "worse", f"{ours:.1f} dB, min/max {baseline:.1f}", ours - baseline
-    )
+    kind = "result" if ours >= baseline - 1 else "worse by the hold-out" if ours >= without_held_out - 1 else "worse"
+    detail = f"{ours:.1f} dB; min/max {baseline:.1f}, and without the held-out samples {without_held_out:.1f}"
+    return Outcome(kind, detail, ours - baseline)
 
 
 def _scores(original, results, data, kernels):
