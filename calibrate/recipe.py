@@ -28,7 +28,6 @@ _KEYS = {
     "operator": ("name", "type", "precision", "activations", "weights", "block", "scales", "method"),
     "tensor": ("name", "range", "scale", "zero_point", "method"),
 }
-_REWRITTEN = {"WHILE", "SPACE_TO_BATCH_ND", "BATCH_TO_SPACE_ND", "EXP", "LOG", "CONV_3D", "CONV_3D_TRANSPOSE"}
 _WORDS = {
     "precision": (INT8, INT16, FLOAT),
     "activations": (INT8, INT16, DYNAMIC, FLOAT),
@@ -67,12 +66,6 @@ class Recipe:
     operators: tuple[Entry, ...] = ()
     tensors: tuple[Entry, ...] = ()
     source: str = "The recipe"
-
-    def singles_out(self, ops: Iterable[Op]) -> bool:
-        """Whether an entry is for one of these very operators or their results, which no rewrite should then remove."""
-        names = {entry.get("name") for entry in (*self.operators, *self.tensors)}
-        kinds = {entry.get("type") for entry in self.operators} & _REWRITTEN
-        return any(op.kind in kinds or any(tensor.name in names for tensor in op.outputs) for op in ops)
 
     @property
     def needs_ranges(self) -> bool:

@@ -5,21 +5,14 @@ number alone, so `--first N --count 1` repeats it. Exits 1 if any falls short.
 """
 
 import argparse
-import importlib
-import os
 import statistics
 import sys
-import traceback
 from collections import Counter
-from contextlib import suppress
 from pathlib import Path
 
-os.environ["OPENBLAS_NUM_THREADS"] = "1"  # only a process with one thread can fork
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from tests.e2e.graph_trials import Outcome, can_run, target_of, trial
-
-_LOADED_ONCE = ("calibrate.pipeline", "calibrate.runtime.litert", "calibrate.report.comparison", "tflite_micro", "onnx")
+from tests.e2e.graph_trials import can_run, target_of, trials
 
 
 def main() -> int:
@@ -27,15 +20,8 @@ def main() -> int:
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--count", type=int, default=2000)
     args = parser.parse_args()
-    for module in _LOADED_ONCE:
-        with suppress(ImportError):
-            importlib.import_module(module)
-    outcomes = []
-    for seed in filter(can_run, range(args.first, args.first + args.count)):
-        try:
-            outcome = trial(seed)
-        except Exception:
-            outcome = Outcome("crash", traceback.format_exc())
+    seeds, outcomes = list(filter(can_run, range(args.first, args.first + args.count))), []
+    for seed, outcome in zip(seeds, trials(seeds), strict=True):
         outcomes.append((target_of(seed), outcome))
         if outcome.kind != "result" or outcome.detail:
             print(f"{seed} {target_of(seed)} {outcome.kind}: {outcome.detail}", flush=True)

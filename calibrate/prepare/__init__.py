@@ -14,6 +14,7 @@ from calibrate.prepare.equivalents.integers import narrow_integers
 from calibrate.prepare.exponentials import bound_exponentials
 from calibrate.prepare.loops import replace_loops
 from calibrate.prepare.loops.lists import read_lists, refuse_flex
+from calibrate.prepare.loops.rolling import fuse_unrolled_lstms
 from calibrate.prepare.loops.state import remove_resets
 from calibrate.prepare.masks.inputs import shrink_all_masks
 from calibrate.prepare.mediapipe import standardize_transposed_convolutions
@@ -29,6 +30,7 @@ __all__ = [
     "FOR_FLOAT_ACTIVATIONS",
     "LOWERINGS",
     "REPAIRS",
+    "REPLACING",
     "Prepared",
     "Rewrite",
     "apply",
@@ -50,7 +52,18 @@ REPAIRS: tuple[Rewrite, ...] = (
     complete_layers,
     balance_joined_features,
     replace_loops,
+    fuse_unrolled_lstms,
     rebuild_norms,
+)
+# These remove operators that a recipe may name.
+REPLACING: tuple[Rewrite, ...] = (
+    cast_ids_first,
+    restore_dilations,
+    bound_exponentials,
+    lower_convolutions,
+    balance_joined_features,
+    replace_loops,
+    fuse_unrolled_lstms,
 )
 LOWERINGS: tuple[Rewrite, ...] = (spell_out_norms, lower_operators)  # into operators that the target runs
 FOR_FLOAT_ACTIVATIONS: tuple[Rewrite, ...] = (complete_layers, use_weight_kernels)

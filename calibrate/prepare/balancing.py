@@ -56,7 +56,7 @@ def _joins(graph: Graph, context: Context) -> dict[Op, list[Op]]:
         joined, layers = join.outputs[0], consumers[join.outputs[0]]
         if join.options.get("axis", 0) not in (-1, len(joined.shape) - 1) or joined in graph.outputs or not layers:
             continue
-        if not all(_reads_whole_rows(op, joined, context) for op in layers) or context.recipe.singles_out([join]):
+        if not all(_reads_whole_rows(op, joined, context) for op in layers):
             continue
         is_fed = any(part in graph.inputs for part in join.operands)
         all_layers = all(part in producers and context.table.layer(producers[part]) for part in join.operands)

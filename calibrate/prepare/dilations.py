@@ -30,7 +30,7 @@ def restore_dilations(model: Model, context: Context) -> Remarks:
                 ):
                     break
                 chain += consumers[result]
-            if not context.recipe.singles_out(chain) and (ops := _dilated(chain)):
+            if ops := _dilated(chain):
                 replacements |= {op: ops if op is chain[-1] else [] for op in chain}
                 count += 1
         replace_ops(graph, replacements)

@@ -44,9 +44,7 @@ class _Patterns:
 
     def maker(self, tensor: Tensor | None, *kinds: str) -> Op | None:
         op = tensor and self.producers.get(tensor)
-        return (
-            op if op and op.kind in kinds and not op.activation and not self.context.recipe.singles_out([op]) else None
-        )
+        return op if op and op.kind in kinds and not op.activation else None
 
     def exponent(self, logarithm: Op | None, ops: ShapedOps) -> Tensor | None:
         """x, if the operator is log(1 + exp(x)). Converters move reshapes into the middle of that."""
@@ -77,7 +75,7 @@ class _Patterns:
 
     def softplus(self, op: Op, ops: ShapedOps) -> str | None:
         """log(1 + exp(x)) = relu(x) + log(1 + exp(-|x|))."""
-        if not self.maker(op.outputs[0], "LOG") or not (x := self.exponent(op, ops)):
+        if not (x := self.exponent(op, ops)):
             return None
         size = ops.add("ABS", x)
         if self.has_logarithm:

@@ -93,6 +93,8 @@ class Consumers:
 
     def _need(self, op: Op, tensor: Tensor) -> Array:
         rule = self.table.get(op)
+        if rule and _passes_on(rule) and len(op.outputs) > 1 and all(part in self.limits for part in op.outputs):
+            return np.asarray(np.max([self.limits[part].max(1, keepdims=True) for part in op.outputs], axis=0))
         if rule is None or len(op.outputs) != 1 or op.outputs[0] not in self.limits:
             return _UNLIMITED
         output = op.outputs[0]

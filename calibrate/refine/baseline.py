@@ -10,7 +10,7 @@ from calibrate.context import Context
 from calibrate.dialects import dialect_of
 from calibrate.load import Loaded
 from calibrate.load.holdout import outlier_warnings
-from calibrate.prepare import prepare
+from calibrate.prepare import REPLACING, prepare
 from qtools.errors import InputError
 from qtools.files import write_atomically
 from qtools.graph import Model
@@ -31,6 +31,10 @@ def make_baseline(loaded: Loaded) -> Candidate:
     if options.has_float_activations:
         repairs, lowerings = dialect.FOR_FLOAT_ACTIVATIONS, ()
     prepared = prepare(repairs, lowerings, loaded.original, context)
+    if unmatched := context.recipe.resolve(prepared.model, options.activations).unmatched:
+        spared = prepare([repair for repair in repairs if repair not in REPLACING], lowerings, loaded.original, context)
+        if len(context.recipe.resolve(spared.model, options.activations).unmatched) < len(unmatched):
+            prepared = spared  # the recipe is for operators that a rewrite would replace
     remarks = [*loaded.remarks, *prepared.remarks, *prepared.lowering_remarks]
     statistics = measure(context, prepared.model)
     if context.needs_ranges and "outliers" not in options.steps and "outliers" not in options.skip:

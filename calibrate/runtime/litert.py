@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from calibrate.runtime import Reader, RuntimeFailure
@@ -72,7 +73,17 @@ class LiteRtSession:
             self._run_main(feed)
         except (RuntimeError, ValueError) as error:
             raise _failure(error) from None
-        return [read(position, view()) if read else view().copy() for position, view in enumerate(self.outputs)]
+        views = map(self._view, range(len(self.outputs)))
+        return [read(position, view) if read else view.copy() for position, view in enumerate(views)]
+
+    def _view(self, position: int) -> Array:
+        try:
+            return self.outputs[position]()  # type: ignore[no-any-return]
+        except ValueError as error:  # LiteRT gives no view of a tensor that holds nothing
+            detail = self.interpreter.get_output_details()[position]
+            if detail["shape"].all():
+                raise _failure(error) from None
+            return np.empty(detail["shape"], detail["dtype"])
 
     def _run_main(self, feed: Mapping[str, Array]) -> None:
         if resized := {name: feed[name].shape for name in self.inputs if feed[name].shape != self.shapes[name]}:

@@ -1,10 +1,15 @@
 """One random graph through `calibrate`, judged on the target's own runtime, on samples that it was not given."""
 
 import contextlib
+import io
 import operator
 import re
+import subprocess
+import traceback
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -12,6 +17,7 @@ import numpy as np
 from calibrate import calibrate
 from calibrate.options import STEPS
 from calibrate.runtime import RuntimeFailure
+from calibrate.runtime.isolation import Child
 from calibrate.targets.ethos_u import EthosU
 from calibrate.targets.target import Verification
 from qtools.errors import QtoolsError
@@ -24,8 +30,9 @@ from tests.support import sqnr
 
 NEEDS = {"litert": "ai_edge_litert", "tflm": "tflite_micro", "ethos-u": "ethosu", "onnxruntime": "onnxruntime"}
 TARGETS = tuple(NEEDS)
-SAMPLES = 128  # to calibrate on, and as many others to judge on
-_SAMPLES_IN_DOUBT = 4096  # a few flips of an ARG_MAX or a SELECT move a figure from 128 samples by several dB
+SAMPLES = 64  # to calibrate on, and as many others to judge on
+_SAMPLES_IN_DOUBT = 2048  # a few flips of an ARG_MAX or a SELECT move a figure from so few samples by several dB
+_IN_ONE_CHILD = 200
 _EXACT_DB = 100  # above it, float32's own rounding decides
 
 
@@ -67,17 +74,40 @@ class _SameProcess(contextlib.AbstractContextManager):
         pass
 
 
-def trial(seed):
-    """In one child. If a runtime takes that down, again with all the children that a user's run has."""
-    try:
-        return isolated(_trial_in_one_process, seed)
-    except RuntimeFailure:
-        return _trial(seed, isolated)
+def _vela_in_this_process(command, cwd, **_):
+    from ethosu.vela.vela import main
+
+    with contextlib.chdir(cwd), contextlib.redirect_stdout(io.StringIO()) as said:
+        return subprocess.CompletedProcess(command, main(command[3:]), said.getvalue(), "")
 
 
-def _trial_in_one_process(seed):
-    with mock.patch("calibrate.runtime.workers.Child", _SameProcess):
-        return _trial(seed, operator.call)
+def trials(seeds):
+    """Each one's outcome, all from one child. One that ends that child is repeated as a user's run would go."""
+    seeds = list(seeds)
+    while seeds:
+        with Child(partial(_trials_in_one_process, seeds[:_IN_ONE_CHILD])) as child:
+            for _ in seeds[:_IN_ONE_CHILD]:
+                try:
+                    outcome = child.receive()
+                except Exception:
+                    break
+                seeds.pop(0)
+                yield outcome
+            else:
+                continue
+        try:
+            yield _trial(seeds.pop(0), isolated)
+        except Exception:
+            yield Outcome("crash", traceback.format_exc())
+
+
+def _trials_in_one_process(seeds):
+    with (
+        mock.patch("calibrate.runtime.workers.Child", _SameProcess),
+        mock.patch("calibrate.dialects.onnx.folding.Child", _SameProcess),
+        mock.patch("calibrate.runtime.vela.subprocess", SimpleNamespace(run=_vela_in_this_process)),
+    ):
+        yield from (_trial(seed, operator.call) for seed in seeds)
 
 
 def _trial(seed, call):

@@ -30,9 +30,7 @@ def lower_operators(model: Model, context: Context) -> Remarks:
 
 def lower_convolutions(model: Model, context: Context) -> Remarks:
     """Ahead of the others, so that the layers that it makes can take up their biases."""
-    return _lower(
-        model, context, lambda op: op.kind in convolutions.RECIPES and not context.recipe.singles_out([op]), Counter()
-    )
+    return _lower(model, context, lambda op: op.kind in convolutions.RECIPES, Counter())
 
 
 def _lower(model: Model, context: Context, is_due: Callable[[Op], bool], counts: Counter[str]) -> Remarks:

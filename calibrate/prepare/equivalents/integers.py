@@ -9,6 +9,7 @@ from qtools.graph import Model, Op, Tensor
 from qtools.graph.shaping import ShapedOps, dims, template
 from qtools.text import shorten
 
+_DEEPEST_ON_NPU = 127
 _INT32 = 2  # in the schema's TensorType
 # The inputs that hold data, for operators that give the same whole numbers in a wider type.
 _DATA = {
@@ -22,7 +23,10 @@ _DATA = {
 def narrow_integers(model: Model, context: Context) -> Remarks:
     """int64 becomes int32 throughout, inputs and outputs too, if the target lacks a kernel that it would need."""
     wide = {tensor for tensor in model.tensors() if tensor.dtype == "int64"}
-    if not any(context.table.lacks(op) for op in model.ops() if wide.intersection([*op.operands, *op.outputs])):
+    ops = [op for op in model.ops() if wide.intersection([*op.operands, *op.outputs])]
+    if context.target.has_npu:  # it has this one itself
+        ops = [op for op in ops if op.kind != "ARG_MAX" or op.input(0).shape[-1] > _DEEPEST_ON_NPU]
+    if not any(map(context.table.lacks, ops)):
         return []
     for tensor in wide:
         if tensor.is_constant:  # beyond int32 it is a slice's open end

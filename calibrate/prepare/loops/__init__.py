@@ -2,6 +2,7 @@
 
 from calibrate.context import Context, Remarks
 from calibrate.prepare.composites import drop_graphs
+from calibrate.prepare.loops.cells import find_cell
 from calibrate.prepare.loops.counting import count_steps
 from calibrate.prepare.loops.fusing import fused_lstm
 from calibrate.prepare.loops.unrolling import unrolled
@@ -24,7 +25,7 @@ def replace_loops(model: Model, context: Context) -> Remarks:
         for op in graph.ops:
             loop = count_steps(model, op) if op.kind == "WHILE" else None
             found = None
-            if loop and not context.recipe.singles_out([op, *loop.body.ops]):
+            if loop:
                 wanted = [position for position, tensor in enumerate(op.outputs) if readers[tensor]]
                 if context.target.has_npu:
                     found = unrolled(loop, wanted) if len(loop.steps) * len(loop.body.ops) <= _MOST_UNROLLED else None
@@ -45,4 +46,14 @@ def replace_loops(model: Model, context: Context) -> Remarks:
     drop_graphs(model, called)
     remarks = [f"Unrolled {counted(steps, 'step')} of WHILE, which the NPU cannot run."] * bool(steps)
     fusing = f"Rewrote {fused} WHILE as UNIDIRECTIONAL_SEQUENCE_LSTM. Its state still starts from zero at each call."
-    return remarks + [fusing] * bool(fused)
+    dynamic = (
+        "An LSTM stays a loop, since its sizes are dynamic. With --input-shape it can be fused, for a 16-bit cell."
+    )
+    return remarks + [fusing] * bool(fused) + [dynamic] * (precision == INT8 and _has_dynamic_lstm(model))
+
+
+def _has_dynamic_lstm(model: Model) -> bool:
+    loops = [op for op in model.graphs[0].ops if op.kind == "WHILE" and any(t.is_dynamic for t in op.operands)]
+    bodies = [model.graphs[op.options["body_subgraph_index"]] for op in loops]
+    is_open = any(tensor.is_dynamic for tensor in model.graphs[0].inputs)
+    return is_open and any(find_cell(body.producers(), tensor) for body in bodies for tensor in body.outputs)

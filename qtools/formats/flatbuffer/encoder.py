@@ -15,7 +15,8 @@ ALIGNMENT = 16
 _ESSENTIAL = {"compressionType", "dataFormat", "blockShape", "externalBuffer"}
 # Many tensors have equal ones, and no runtime writes to them, so each is stored once, after the tables.
 _POOLED = {"shape", "shapeSignature", "scale", "zeroPoint"}
-_SHORT, _MOST_SHARING = 32, 3  # the decoder refuses a file that refers to the same long vector over and over
+# The decoder refuses a file that refers to the same long vectors over and over, beyond an allowance.
+_SHORT, _MOST_SHARING, _FREELY_SHARED = 32, 3, 1 << 19
 
 _set_offset = OFFSET.pack_into
 
@@ -45,12 +46,7 @@ class Encoder:
     def chunks(self, model: dict[str, Any]) -> list[bytes | memoryview]:
         """The file in pieces. Raises OverflowError if a vector lies beyond a flatbuffer's reach of 2 GB."""
         _set_offset(self._out, 0, self._table("Model", model))
-        for (kind, content), places in self._pool.items():
-            position = 0
-            for number, at in enumerate(places):
-                if not number or (len(content) > _SHORT and not number % _MOST_SHARING):
-                    position = self._child(kind, np.frombuffer(content, kind.number.format))
-                _set_offset(self._out, at, position - at)
+        self._write_pool()
         chunks: list[bytes | memoryview] = [memoryview(self._out)]
         end = len(self._out)
         for field, is_vector, data in self._tails:
@@ -64,6 +60,16 @@ class Encoder:
             chunks += [bytes(start - 4 - end) + OFFSET.pack(len(data) * is_vector), data.data]
             end = start + len(data)
         return chunks
+
+    def _write_pool(self) -> None:
+        spare = _FREELY_SHARED
+        for (kind, content), places in self._pool.items():
+            position = 0
+            for number, at in enumerate(places):
+                spare -= len(content) * (number > 0 and len(content) > _SHORT)
+                if not number or (spare < 0 and len(content) > _SHORT and not number % _MOST_SHARING):
+                    position = self._child(kind, np.frombuffer(content, kind.number.format))
+                _set_offset(self._out, at, position - at)
 
     def _table(self, table: str, record: Any) -> int:
         layout, out = self.schema.layout(table), self._out
