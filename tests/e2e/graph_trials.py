@@ -105,6 +105,8 @@ def _trials_in_one_process(seeds):
     with (
         mock.patch("calibrate.runtime.workers.Child", _SameProcess),
         mock.patch("calibrate.dialects.onnx.folding.Child", _SameProcess),
+        mock.patch("calibrate.runtime.arena.Child", _SameProcess),
+        mock.patch("calibrate.runtime.arena._fits", return_value=True),  # too small an arena can end the process
         mock.patch("calibrate.runtime.vela.subprocess", SimpleNamespace(run=_vela_in_this_process)),
     ):
         yield from (_trial(seed, operator.call) for seed in seeds)

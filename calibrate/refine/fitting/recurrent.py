@@ -47,7 +47,10 @@ def fit_recurrent_layers(plan: Plan, context: Context) -> dict[Op, IntegerWeight
     each = sum(op.input(layer.data).size for op, layer in layers.items())
     count = min(max(_MOST_VALUES // each, 4), _MOST_SAMPLES)
     indices = list(context.fitted)[:count] if runnable.is_stream else context.spread(context.fitted, count)
-    task = _Task(plan, runnable, context.samples, indices, layers, context.options.steps)
+    # Where a layer's result comes back to it, cancelling the error in its input changes that very error.
+    has_cycle = runnable.is_stream or any(op.kind == "WHILE" for op in plan.model.ops())
+    steps = context.options.steps - ({"correction"} if has_cycle else set())
+    task = _Task(plan, runnable, context.samples, indices, layers, steps)
     results = context.workers.stream(task.run, len(layers), "Fitting recurrent layers")
     return {op: weights for op, weights in zip(layers, results, strict=True) if weights}
 
