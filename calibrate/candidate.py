@@ -43,6 +43,7 @@ class Candidate:
             per_channel_dense=context.per_channel_dense,
             per_channel=choices.per_channel,
             pixel_inputs=pixel_encodings(model),
+            limits_pairs=options.weight_storage == "int8",
         )
         return Candidate(Ranges(context, model, statistics, choices), scheme).with_model(model, statistics, remarks)
 

@@ -25,6 +25,7 @@ CHOICES: dict[str, tuple[str, ...]] = {
     "activations": ("int8", "int16", "uint8", "dynamic", "float32"),
     "weights": ("int8", "int4", "int2", "float16"),
     "dense_scales": ("per-tensor", "per-channel"),
+    "onnx_weights": ("int8", "int8-full", "uint8"),
     "io": ("float32", "int8", "uint8", "int16"),
     "target": ("litert", "tflm", "ethos-u"),
     "skip": STEPS,
@@ -40,7 +41,7 @@ def weights_fault(activations: str, weights: str, block: int, setting: str) -> s
         return f"{say('weights', weights)} needs {say('activations', 'float32')}"
     if weights == "int2" and activations not in ("dynamic", "float32"):
         return f"{say('weights', weights)} needs {say('activations', 'dynamic')}: no all-integer kernel takes it"
-    if block and (weights, activations) not in (("int4", "dynamic"), ("int4", "float32")):
+    if block and not (weights in ("int4", "int2") and activations in ("dynamic", "float32")):
         return f"{say('block', block)} needs {say('weights', 'int4')} and {say('activations', 'dynamic')}"
     if block % 32:
         return f"{say('block', block)} has no fast kernel. Give a multiple of 32"
@@ -60,6 +61,7 @@ class Options:
     block: int | None = None
     per_tensor: bool = False
     dense_scales: str | None = None
+    onnx_weights: str | None = None
     io: str | None = None
     target: str = "litert"
     npu: str | None = None
@@ -92,7 +94,7 @@ class Options:
         for name, allowed in CHOICES.items():
             given = getattr(self, name)
             for value in given if name == "skip" and not isinstance(given, str) else [given]:
-                if value not in allowed and not (value is None and name in ("method", "io", "npu", "dense_scales")):
+                if value not in allowed and not (value is None and getattr(Options, name) is None):
                     raise InputError(f"{name} cannot be {value!r}. Choose from: {', '.join(allowed)}.")
         for name in ("samples", "jobs", "block", "max_arena"):
             if (count := getattr(self, name)) is not None and not (isinstance(count, Integral) and int(count) >= 1):
@@ -133,7 +135,7 @@ class Options:
             if self.target != "litert":
                 raise InputError(
                     f"--activations {self.activations} computes in float32, with kernels for quantized weights that "
-                    f"only LiteRT has. For --target {self.target}, use --activations int8 or int16."
+                    f"only LiteRT and ONNX Runtime have. For --target {self.target}, use --activations int8 or int16."
                 )
             for name in ("io", "method", "strict", "statistics", "save_statistics", "record_only"):
                 if getattr(self, name) not in (None, False, "float32"):
@@ -145,6 +147,11 @@ class Options:
     @property
     def has_float_activations(self) -> bool:
         return self.activations in ("dynamic", "float32")
+
+    @property
+    def weight_storage(self) -> str:
+        """Of an ONNX model's 8-bit weights."""
+        return self.onnx_weights or ("uint8" if self.activations == "uint8" else "int8")
 
     @property
     def steps(self) -> frozenset[str]:

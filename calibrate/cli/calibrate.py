@@ -50,6 +50,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--block", type=int, metavar="N", help="for int4: a scale for every N weights of a row, such as 32")
     add("--per-tensor", action="store_true", help="one weight scale for each tensor, for older runtimes")
     add("--dense-scales", choices=CHOICES["dense_scales"], help="for dense layers alone (default for tflm: per-tensor)")
+    add(
+        "--onnx-weights",
+        choices=CHOICES["onnx_weights"],
+        help="default: int8, limited so that no CPU saturates; int8-full needs VNNI or Arm; uint8 is slower",
+    )
     add("--strip-names", action="store_true", help="drop the names of all tensors but the inputs and outputs")
     add("--io", choices=CHOICES["io"], help="type of inputs and outputs (default: float32 for litert, else integer)")
     add("--strict", action="store_true", help="fail if any operator stays float")

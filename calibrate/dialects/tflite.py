@@ -15,6 +15,8 @@ def check_options(options: Options) -> None:
         raise InputError(
             "--activations uint8 is for Circle and ONNX models. For uint8 inputs and outputs, use --io uint8."
         )
+    if options.block and options.weights != "int4":
+        raise InputError(f"--block {options.block} needs --weights int4: LiteRT has no other kernel for blocks.")
 
 
 def export(quantized: Model, options: Options) -> Model:

@@ -71,6 +71,8 @@ def load(source: ModelSource, data: DataSource | None, options: Options) -> Load
     validate(original)
     format, dialect = original.format, dialect_of(original.format)
     dialect.check_options(options)
+    if options.onnx_weights and format != "onnx":
+        raise InputError("--onnx-weights is for ONNX models. Leave the flag out.")
     io = (
         FLOAT if options.has_float_activations else options.io or prepare.integer_interface(original) or options.io_type
     )

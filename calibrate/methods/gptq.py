@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from calibrate.methods.pairs import LARGEST_PAIR
 from qtools.dtypes import Array
 
 _BLOCK = 64
@@ -68,15 +69,17 @@ class Hessian:
         some = weights[:, :: weights.shape[1] // 256 + 1, self.order] @ self.factor
         return float(np.sqrt(np.square(some).mean())) or 1.0
 
-    def round(self, weights: Array, limits: tuple[int, int], steps: Array | None = None) -> Array:
+    def round(self, weights: Array, limits: tuple[int, int], steps: Array | None = None, pairs: bool = False) -> Array:
         """Round [groups, out, in] a column at a time, each making up for the error of those before it (GPTQ).
 
-        The result counts in `steps`, one for each weight, if they are not all 1.
+        The result counts in `steps`, one for each weight, if they are not all 1. With `pairs`, the later of two
+        neighbours keeps their sum within `LARGEST_PAIR`.
         """
         exact = weights.swapaxes(1, 2).take(self.order, 1)
         sizes = None if steps is None else np.broadcast_to(steps, weights.shape).swapaxes(1, 2).take(self.order, 1)
         feedback = (self.factor / np.einsum("gii->gi", self.factor)[:, None]).swapaxes(1, 2)
-        rounded, errors = np.empty(exact.shape, np.int8), np.empty(exact.shape, exact.dtype)
+        rounded, errors = np.zeros(exact.shape, np.int8), np.empty(exact.shape, exact.dtype)
+        places = np.argsort(self.order)
         for end in range(self.width, 0, -_BLOCK):
             start = max(end - _BLOCK, 0)
             targets = exact[:, start:end] - feedback[:, start:end, end:] @ errors[:, end:]
@@ -86,11 +89,14 @@ class Hessian:
                 pending = within[:, local : local + 1, local + 1 :] @ errors[:, column + 1 : end]
                 wanted = targets[:, local] - pending[:, 0]
                 nearest = np.rint(wanted if sizes is None else wanted / sizes[:, column])
+                if pairs and (neighbour := self.order[column] ^ 1) < self.width and places[neighbour] > column:
+                    other = rounded[:, places[neighbour]]
+                    nearest = np.minimum(np.maximum(nearest + other, -LARGEST_PAIR), LARGEST_PAIR) - other
                 rounded[:, column] = np.minimum(np.maximum(nearest, limits[0]), limits[1], out=nearest)
                 np.subtract(
                     nearest if sizes is None else nearest * sizes[:, column], exact[:, column], out=errors[:, column]
                 )
-        return rounded[:, np.argsort(self.order)].swapaxes(1, 2)
+        return rounded[:, places].swapaxes(1, 2)
 
     def best_stretch(self, weights: Array, limit: int) -> Array:
         """[groups, out]: a factor a little above 1 for each scale. With few weights in a channel, some scales happen

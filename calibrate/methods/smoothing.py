@@ -6,7 +6,7 @@ high norm stands in for that, so the error is smooth in the factors and a step t
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -16,7 +16,7 @@ _POWER, _ROUNDS, _PACE = 8, 16, 0.125
 _WIDEST = 64.0  # of a factor, either way
 _UNSEEN = 0.02  # a channel that was always small is taken to set this share of an average one's ranges
 _MOST_ROWS = 1536
-_WORTH_AN_OPERATOR = 1.07  # times less error
+_WORTH_AN_OPERATOR, _WORTH_ROW_RANGES = 1.07, 1.5  # times less error
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,16 +36,30 @@ class Noise:
     block: int
     variances: Array  # for each column: what a unit of error in its weights adds to the output's
     inputs: Array | None  # [rows, in], if they are rounded too, to 255 steps a row
+    one_range: bool = False  # all rows share those steps
 
 
 def choose_smoothing(noise: Noise, mean: Array) -> Smoothing | None:
-    """Each of the two costs an operator at run time, and is taken only if it pays."""
+    return _choose(noise, mean)[1]
+
+
+def choose_ranges(by_row: Noise, ends: Array, mean: Array) -> tuple[bool, Smoothing | None]:
+    """Where a range for each row costs operators: whether one for all rows will do, and the smoothing.
+
+    `ends` are the highest and lowest value of each column.
+    """
+    shared, own = _choose(replace(by_row, inputs=ends, one_range=True), mean), _choose(by_row, mean)
+    return (False, own[1]) if own[0] * _WORTH_ROW_RANGES < shared[0] else (True, shared[1])
+
+
+def _choose(noise: Noise, mean: Array) -> tuple[float, Smoothing | None]:
+    """With its error. Each of the two costs an operator at run time, and is taken only if it pays."""
     (before, after, factors), shift = _minimize(noise, 0 * mean), None
     if noise.inputs is not None and noise.levels > 64:  # beside fewer levels, the input's rounding hardly counts
         _, centred, for_centred = _minimize(noise, mean)
         if centred * _WORTH_AN_OPERATOR < after:
             after, factors, shift = centred, for_centred, mean
-    return Smoothing(factors, shift) if after * _WORTH_AN_OPERATOR < before else None
+    return (after, Smoothing(factors, shift)) if after * _WORTH_AN_OPERATOR < before else (before, None)
 
 
 def _minimize(noise: Noise, shift: Array) -> tuple[float, float, Array]:
@@ -54,7 +68,8 @@ def _minimize(noise: Noise, shift: Array) -> tuple[float, float, Array]:
     columns, width = weights.shape[1], noise.block or weights.shape[1]
     by_block = _HighNorm(weights.reshape(len(weights), -1, width).swapaxes(0, 1))
     inputs = None if noise.inputs is None else (_some_rows(noise.inputs) - shift)[None]
-    sides = [] if inputs is None else [_HighNorm(np.maximum(side, 0)) for side in (inputs, -inputs)]
+    halves = [] if inputs is None else [np.maximum(side, 0) for side in (inputs, -inputs)]
+    sides = [_HighNorm(half.max(1, keepdims=True) if noise.one_range else half) for half in halves]
     energies = np.square(weights, dtype=np.float64).sum(0)
     factors, found = np.ones(columns), []
     for _ in range(_ROUNDS):

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from calibrate.methods.pairs import pair_peaks
 from calibrate.methods.smoothing import Smoothing
 from qtools.affine import quantize
 from qtools.dtypes import Array, integer_limits
@@ -21,6 +22,7 @@ class IntegerWeights:
     scales: Array  # [groups, out], float32; or [groups, out, blocks]
     bias: Array  # [groups, out], in real units
     smoothing: Smoothing | None = None  # of the input, which the weights and the bias undo
+    one_range: bool = False  # the input's rows are so alike that a dynamic kernel needs no range for each
 
 
 def smallest_weight_scales(bias: Array, input_scale: float, precision: str) -> Array:
@@ -35,10 +37,11 @@ def smallest_output_scale(input_scale: float, weight_scale: float, fan_in: int, 
 
 
 def weight_scales(
-    matrix: Array, bias: Array, input_scale: float, precision: str, dtype: str, per_channel: bool
+    matrix: Array, bias: Array, input_scale: float, precision: str, dtype: str, per_channel: bool, pairs: bool = False
 ) -> Array:
     """[groups, out]: the finest scales that clip no weight and cannot overflow."""
     peaks = np.maximum(matrix.max(-1, initial=0), -matrix.min(-1, initial=0))
+    peaks = np.maximum(peaks, pair_peaks(matrix)) if pairs else peaks
     scales = np.maximum(peaks / integer_limits(dtype)[1], smallest_weight_scales(bias, input_scale, precision))
     room = _HALF_ACCUMULATOR[precision] / _INPUT_STEPS[precision]
     if matrix.shape[-1] * 127 > room:

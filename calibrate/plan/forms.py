@@ -1,7 +1,9 @@
 """Where activations stay float: how each layer's weights are stored, and whether its kernel is the dynamic one."""
 
+from dataclasses import replace
+
 from calibrate.plan.records import Plan, WeightForm, op_name
-from calibrate.rules.rule import DYNAMIC, FLOAT, INT8
+from calibrate.rules.rule import DYNAMIC, FLOAT, INT8, Table
 from qtools.dtypes import BITS
 from qtools.errors import InputError
 from qtools.graph import Op
@@ -26,10 +28,10 @@ def choose_forms(plan: Plan) -> None:
 
 def _choose(plan: Plan, op: Op) -> None:
     config, rule, columns = plan.scheme.config(op), plan.table.rules[op.kind], _columns(plan, op)
-    form, is_lookup = (
-        WeightForm(config.weights, config.per_channel, config.block),
-        op not in plan.weight_sets[op].layers,
-    )
+    kernels, is_lookup = plan.table.float_kernels, op not in plan.weight_sets[op].layers
+    form = WeightForm(config.weights, config.per_channel, config.block)
+    if kernels.block_sizes and BITS[form.dtype] < 8:
+        form = WeightForm(form.dtype, block=check_block(plan.table, config.block))
     reasons = [plan.reasons[op]] if op in plan.reasons else []
     if form.block and form.dtype not in rule.blocks:
         fault = f"{plan.table.runtime} has no such kernel for blocks"
@@ -37,11 +39,15 @@ def _choose(plan: Plan, op: Op) -> None:
         fault = f"rows of {columns} do not divide into {'blocks' if form.block else 'bytes'}"
     elif config.activations == DYNAMIC and form.dtype not in (INT8, *rule.dynamic):
         fault = f"with {form.dtype} it would be slower than float"
+    elif form.block and not plan.weight_sets[op].layers and _share(plan, op) < kernels.small_table:
+        fault = "so small a table would lose more than it saves"
     else:
         fault = ""
     if fault and form != (narrower := WeightForm(INT8, config.per_channel)):
         form = narrower
         reasons.append(f"its weights are int8, since {fault}")
+    if config.activations == DYNAMIC and form.dtype == INT8 and INT8 in rule.dynamic and plan.limits_pairs(op):
+        form = replace(form, limits_pairs=True)
     if config.activations == DYNAMIC and not is_lookup:
         if form.dtype not in rule.dynamic:
             reasons.append(f"{plan.table.runtime} has no fast dynamic kernel for it, so only its weights are quantized")
@@ -56,6 +62,18 @@ def _choose(plan: Plan, op: Op) -> None:
     plan.stored[op] = form
     if reasons:
         plan.reasons[op] = "; ".join(reasons)
+
+
+def check_block(table: Table, block: int | None) -> int:
+    """For a runtime that has only some sizes: the one to use."""
+    sizes = table.float_kernels.block_sizes
+    if block and block not in sizes:
+        raise InputError(f"{table.runtime} has no kernel for a block of {block}. Use {' or '.join(map(str, sizes))}.")
+    return block or sizes[0]
+
+
+def _share(plan: Plan, op: Op) -> float:
+    return plan.weight_sets[op].weights.size / sum(own.weights.size for own in set(plan.weight_sets.values()))
 
 
 def _refuse_if_many(plan: Plan, misfits: list[Op]) -> None:

@@ -34,6 +34,7 @@ class WeightForm:
     dtype: str
     per_channel: bool = True
     block: int = 0
+    limits_pairs: bool = False
 
     def __str__(self) -> str:
         return self.dtype + (f" in blocks of {self.block}" if self.block else "")
@@ -66,6 +67,7 @@ class Scheme:
     per_channel_dense: bool | None = None  # in place of the default's `per_channel`
     per_channel: Mapping[str, bool] = field(default_factory=dict)  # by `op_name`; in place of both
     pixel_inputs: Mapping[str, tuple[float, int]] = field(default_factory=dict)  # by name: the encoding, if uint8
+    limits_pairs: bool = False  # so that no kernel that `adds_pairs` can saturate
 
     @property
     def activations(self) -> str:
@@ -137,6 +139,10 @@ class Plan:
 
     def per_channel(self, op: Op) -> bool:
         return self.scheme.config(op).per_channel and not self.is_tied(op)
+
+    def limits_pairs(self, op: Op) -> bool:
+        layers = self.weight_sets[op].layers
+        return self.scheme.limits_pairs and any(self.table.rules[other.kind].adds_pairs(other) for other in layers)
 
     def sharing(self, op: Op) -> dict[Op, Layer]:
         """The layers that can store one copy of this one's weights, itself among them."""

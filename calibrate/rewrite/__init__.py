@@ -45,7 +45,7 @@ def rewrite(plan: Plan, fitted: Mapping[Op, IntegerWeights] | None = None, jobs:
         replacements = {rewritten.twins[op]: store.ops_for(op, rewritten.twins[op], graph) for op in source.ops}
         replace_ops(graph, replacements)
         added = {op for twin, ops in replacements.items() for op in ops if op.kind != twin.kind}
-        merge_affine_ops(rewritten.model, graph, added)
+        merge_affine_ops(rewritten.model, graph, added, plan.table.float_kernels)
     name_uniquely(rewritten.model)
     return rewritten
 
@@ -90,6 +90,7 @@ def safe_scales(plan: Plan, op: Op, matrix: Array) -> Array:
             plan.precision[other],
             dtype,
             per_channel,
+            plan.limits_pairs(op),
         )
         for other, layer in plan.sharing(op).items()
     ]

@@ -2,12 +2,13 @@
 
 import numpy as np
 
+from calibrate.rules.rule import FloatKernels
 from qtools.dtypes import Array
 from qtools.graph import Graph, Model, Op, Tensor
 from qtools.graph.splice import bypass, reader_counts
 
 
-def merge_affine_ops(model: Model, graph: Graph, added: set[Op]) -> None:
+def merge_affine_ops(model: Model, graph: Graph, added: set[Op], kernels: FloatKernels) -> None:
     producers, readers = graph.producers(), reader_counts(graph)
     merged: dict[Op, Tensor] = {}
 
@@ -15,25 +16,30 @@ def merge_affine_ops(model: Model, graph: Graph, added: set[Op]) -> None:
         op = producers.get(tensor) if readers[tensor] == 1 else None
         return sole_source(merged[op]) if op in merged else op
 
-    for op in (op for op in graph.ops if op in added and _constant_at(model, op) == (op.kind, 1)):
+    for op in (op for op in graph.ops if op in added and _constant_at(model, op, kernels) == (op.kind, 1)):
         chain: list[tuple[Op, int]] = []
         source, kind = sole_source(op.input(0)), ""
-        while source and (found := _constant_at(model, source)):
+        while source and (found := _constant_at(model, source, kernels)):
             kind, index = found
             chain.append((source, index))
-            if kind == "MUL" or op.kind == "ADD":
+            if kind == kernels.multiply or op.kind == kernels.add:
                 break
             source = sole_source(source.input(1 - index))
+        if source and source.kind in kernels.affine_norms and kind != op.kind:
+            terms = [(source, index) for index in ((1, 2) if op.kind == kernels.multiply else (2,))]
+            terms = [(norm, index) for norm, index in terms if norm.optional_input(index)]
+            is_row = all(norm.input(i).is_constant and norm.input(i).shape == op.input(1).shape for norm, i in terms)
+            chain, kind = chain + terms, op.kind if terms and is_row and len(source.outputs) == 1 else ""
         if kind == op.kind:  # a factor passes through sums, and ends in a product
             for source, index in chain:
                 old, vector = source.input(index), op.input(1).values
-                values: Array = old.values * vector if kind == "MUL" else old.values + vector
+                values: Array = old.values * vector if kind == kernels.multiply else old.values + vector
                 source.inputs[index] = Tensor.constant(old.name, values)
             merged[op] = op.input(0)
     bypass(graph, merged)
 
 
-def _constant_at(model: Model, op: Op) -> tuple[str, int] | None:
+def _constant_at(model: Model, op: Op, kernels: FloatKernels) -> tuple[str, int] | None:
     """MUL or ADD, if that is what the operator does last with a constant vector, and the vector's position."""
     if len(op.operands) != 2 or len(op.outputs) != 1 or op.activation or op.outputs[0].dtype != "float32":
         return None
@@ -46,4 +52,4 @@ def _constant_at(model: Model, op: Op) -> tuple[str, int] | None:
         last, gain = body.producers().get(body.outputs[0]), body.inputs[index]
         is_gain = last and last.kind == "MUL" and not last.activation and gain in last.inputs
         return ("MUL", index) if is_gain and reader_counts(body)[gain] == 1 else None
-    return (op.kind, index) if op.kind in ("MUL", "ADD") else None
+    return (op.kind, index) if op.kind in (kernels.multiply, kernels.add) else None

@@ -6,13 +6,14 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from calibrate.methods.pairs import pair_peaks
 from calibrate.methods.scales import round_by_scales, search_scales
 from calibrate.methods.smoothing import Smoothing
 from calibrate.methods.weights import IntegerWeights
 from calibrate.plan import Plan
 from calibrate.plan.records import WeightForm
 from calibrate.rules.layer import Layer
-from calibrate.rules.rule import DYNAMIC, FLOAT
+from calibrate.rules.rule import BLOCKS, DYNAMIC, FLOAT
 from calibrate.rules.weight_sets import WeightSet
 from qtools.dtypes import Array
 from qtools.formats import release_mapped_pages
@@ -26,10 +27,15 @@ _FEWEST_HALVED = 1024  # values; a smaller constant does not repay its DEQUANTIZ
 
 def scales_for(matrix: Array, form: WeightForm, importance: Array | None = None) -> Array:
     """[groups, out, blocks or 1]"""
-    if not form.per_channel:
-        return np.full((*matrix.shape[:2], 1), search_scales(matrix.reshape(1, -1), form.dtype).item(), np.float32)
-    rows = matrix.reshape(-1, matrix.shape[2])
-    return search_scales(rows, form.dtype, form.block, importance).reshape(*matrix.shape[:2], -1)
+    if form.per_channel:
+        rows = matrix.reshape(-1, matrix.shape[2])
+        scales = search_scales(rows, form.dtype, form.block, importance).reshape(*matrix.shape[:2], -1)
+    else:
+        scales = np.full((*matrix.shape[:2], 1), search_scales(matrix.reshape(1, -1), form.dtype).item(), np.float32)
+    if not form.limits_pairs:
+        return scales
+    least = pair_peaks(matrix)[..., None] / np.float32(127)
+    return np.asarray(np.maximum(scales, least if form.per_channel else least.max()))
 
 
 def round_to_form(matrix: Array, scales: Array, form: WeightForm) -> Array:
@@ -62,9 +68,13 @@ class WeightStore:
         index = layer.weights if layer else rule.data_inputs(op)[0]
         key = (graph, weights, form)
         stored = self.made.setdefault(key, replace(self._constant(op, fitted), name=twin.input(index).name))
-        if self.plan.precision[op] == DYNAMIC or (not layer and form.dtype in rule.dynamic):
+        kernels, is_dynamic = self.plan.table.float_kernels, self.plan.precision[op] == DYNAMIC
+        if is_dynamic or form.dtype in (rule.weight_only if layer else rule.dynamic):
             twin.inputs[index], twin.version = stored, max(twin.version, rule.dynamic[form.dtype])
-            twin.options |= rule.options.get(DYNAMIC, {})
+            twin.options |= rule.options.get(DYNAMIC, {}) if is_dynamic else {}
+            twin.options |= rule.options.get(BLOCKS, {}) if form.block else {}
+            if is_dynamic and kernels.per_row and not form.block and not (fitted and self.fitted[fitted].one_range):
+                twin.options[kernels.per_row] = 1
         else:
             twin.inputs[index] = self._dequantized(stored, ops, graph)
         smoothing = fitted and self.fitted[fitted].smoothing
@@ -75,7 +85,7 @@ class WeightStore:
         elif smoothing:  # a tied table holds the factors of the layer that it is the weights of
             after = Ops(twin.outputs[0])
             twin.outputs = [after.stem.like(f"{after.stem.name}/smoothed")]
-            after.add("MUL", *twin.outputs, 1 / smoothing.factors)
+            after.add(kernels.multiply, *twin.outputs, 1 / smoothing.factors)
             return [*ops, twin, *after.finish()]
         return [*ops, twin]
 
@@ -101,13 +111,15 @@ class WeightStore:
                 quantization = Quantization.in_blocks(scales[0].astype(np.float16), form.block)
             else:
                 quantization = Quantization.of(scales.ravel()[: None if form.per_channel else 1], 0, layer.out_axis)
-            stored = Tensor.constant(source.name, layer.from_matrix(integers, source.shape), form.dtype, quantization)
+            values = integers[0] if form.block else layer.from_matrix(integers, source.shape)
+            stored = Tensor.constant(source.name, values, form.dtype, quantization)
         return self.constants.setdefault((weights, form), stored)
 
     def _dequantized(self, stored: Tensor, ops: list[Op], graph: Graph | None) -> Tensor:
         if (key := (graph, stored, FLOAT)) not in self.made:
             self.made[key] = stored.like(f"{stored.name}/{FLOAT}", dtype=FLOAT, quantization=None)
-            ops.append(Op("DEQUANTIZE", [stored], [self.made[key]], version=_DEQUANTIZE_VERSIONS[stored.dtype]))
+            options = dict(self.plan.table.float_kernels.expansion)
+            ops.append(Op("DEQUANTIZE", [stored], [self.made[key]], options, _DEQUANTIZE_VERSIONS[stored.dtype]))
         return self.made[key]
 
     def _correct_bias(self, op: Op, twin: Op, layer: Layer, fitted: Op) -> None:
@@ -122,10 +134,10 @@ class WeightStore:
 
     def _smoothed(self, source: Tensor, smoothing: Smoothing, ops: list[Op], graph: Graph | None) -> Tensor:
         if (key := (graph, source, smoothing)) not in self.made:
-            new = Ops(source.like(short_name(source)))
-            self.made[key] = new.add("MUL", source, 1 / smoothing.factors)
+            new, kernels = Ops(source.like(short_name(source))), self.plan.table.float_kernels
+            self.made[key] = new.add(kernels.multiply, source, 1 / smoothing.factors)
             if smoothing.shift is not None:
-                self.made[key] = new.add("ADD", self.made[key], -smoothing.shift / smoothing.factors)
+                self.made[key] = new.add(kernels.add, self.made[key], -smoothing.shift / smoothing.factors)
             ops += new
         return self.made[key]
 

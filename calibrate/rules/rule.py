@@ -13,6 +13,7 @@ from qtools.graph import CLAMPS, Op
 
 FLOAT, INT8, INT16 = "float32", "int8", "int16"
 DYNAMIC = "dynamic"  # float32 between operators, and 8 bits inside each, with a range found at run time
+BLOCKS = "blocks"  # a key of `Rule.options`: for weights in blocks, which are always stored as [out, in]
 HUGE = 1e30  # no encoding spans this and also resolves ordinary values
 REJECTED, ABORTS, SILENT = "rejected", "aborts", "silent"  # what a runtime does when a limit is broken
 
@@ -90,6 +91,9 @@ class Rule:
     # The weight types that its kernel reads beside float activations, and fast, each with the operator's version
     dynamic: Mapping[str, int] = field(default_factory=dict)
     blocks: tuple[str, ...] = ()  # those of them that may have a scale for each block
+    weight_only: tuple[str, ...] = ()  # the weight types that its float kernel reads as they are
+    # Its kernel may add the products of neighbouring int8 weights in 16 bits; see methods/pairs.py
+    adds_pairs: Callable[[Op], bool] = lambda op: False
     options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # set on the integer operator
     refuses: Callable[[Op], str | None] = lambda op: None  # why this very operator has no integer kernel
     limits: tuple[Limit, ...] = ()  # as `refuses`, in sentences that the manual prints too
@@ -135,6 +139,20 @@ class Rule:
 
 
 @dataclass(frozen=True)
+class FloatKernels:
+    """What a runtime offers around quantized weights where the activations are float."""
+
+    multiply: str = "MUL"
+    add: str = "ADD"
+    affine_norms: tuple[str, ...] = ()  # operators whose inputs 1 and 2 are a last factor and offset for each channel
+    expansion: Mapping[str, Any] = field(default_factory=dict)  # the options of a DEQUANTIZE of weights
+    block_sizes: tuple[int, ...] = ()  # if weights below 8 bits always come in blocks: their sizes, the default first
+    small_table: float = 0.0  # a table with less than this share of all weights keeps 8 bits
+    # If its dynamic int8 kernel finds one range for the whole input: the option that gives each row its own, at a cost
+    per_row: str | None = None
+
+
+@dataclass(frozen=True)
 class Table:
     """The rules of one format on one target."""
 
@@ -145,6 +163,7 @@ class Table:
     channel_axis: Callable[[int], int] = lambda rank: rank - 1  # of an activation of that rank
     conversions: frozenset[str] = frozenset({"CAST", "QUANTIZE", "DEQUANTIZE"})  # never counted as float operators
     dequantizes_blocks: bool = False  # weights in blocks also serve a float kernel
+    float_kernels: FloatKernels = FloatKernels()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Rules hold lambdas, so another process is sent the table's name."""

@@ -19,7 +19,8 @@ _FATAL_ONLY = 4
 
 
 def open_session(model: Model, content: bytes | None = None) -> Session:
-    if content is None and model.extra.get(PLANNED_IN_INT8):
+    has_integers = any(tensor.is_quantized and not tensor.is_constant for tensor in model.tensors())
+    if content is None and has_integers and model.extra.get(PLANNED_IN_INT8):
         return FlippedSession(OnnxSession(model, write_model(flipped(model, "int8"))), model, "int8")
     return OnnxSession(model, content or write_model(model))
 

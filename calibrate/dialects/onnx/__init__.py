@@ -10,8 +10,10 @@ from calibrate.dialects.onnx.folding import fold_constants, learn_shapes, learn_
 from calibrate.dialects.onnx.fusing import fuse_layers, respell_copies
 from calibrate.dialects.onnx.islands import keep_islands_float, leave_sums_unrounded
 from calibrate.dialects.onnx.upgrade import reread, upgrade
+from calibrate.dialects.onnx.weights import sign_weights, tie_tables
 from calibrate.dialects.unsigned import to_unsigned
 from calibrate.options import Options
+from calibrate.plan.forms import check_block
 from calibrate.prepare.split_outputs import split_outputs
 from calibrate.rules.onnx import TABLE
 from calibrate.rules.rule import FLOAT
@@ -20,13 +22,21 @@ from qtools.errors import InputError
 from qtools.graph import Model
 from qtools.graph.edit import drop_dead_ops, name_uniquely
 
-REPAIRS = LOWERINGS = FOR_FLOAT_ACTIVATIONS = ()  # ONNX Runtime has norms and masks of its own, which stay float
+REPAIRS = LOWERINGS = ()  # ONNX Runtime has norms and masks of its own, which stay float
+FOR_FLOAT_ACTIVATIONS = (tie_tables,)
 
 
 def check_options(options: Options) -> None:
+    is_narrow = options.weights in ("int4", "int2")
+    if is_narrow and not options.has_float_activations:
+        raise InputError(
+            f"ONNX Runtime has no kernels for --weights {options.weights} between 8-bit activations. "
+            "Add --activations dynamic."
+        )
+    check_block(TABLE, options.block)
     refusals = {
         f"--activations {options.activations}": options.activations == "int16" and "has no int16 kernels",
-        f"--weights {options.weights}": options.weights != "int8" and "has no int4 kernels for 8-bit activations",
+        "--per-tensor": options.per_tensor and is_narrow and "runs weights below 8 bits only in blocks",
         f"--target {options.target}": options.target != "litert" and "is the only target for ONNX",
         "--strip-names": options.strip_names and "connects operators by their tensors' names",
         "--record-only": options.record_only and "reads no recorded ranges (use --save-statistics)",
@@ -65,8 +75,8 @@ def reshape_interface(model: Model, context: Context) -> Remarks:
 
 
 def export(quantized: Model, options: Options) -> Model:
-    # On x86 without VNNI, ONNX Runtime's kernels for int8 weights saturate. Those for uint8 are exact everywhere.
-    model = to_unsigned(quantized)
+    model = to_unsigned(quantized)  # the fast kernels take uint8 activations
+    sign_weights(model.graphs[0], options.weight_storage)
     respell_copies(model.graphs[0])
     leave_sums_unrounded(model.graphs[0])
     return replace(model, extra=model.extra | {PLANNED_IN_INT8: False})

@@ -3,8 +3,9 @@
 from calibrate.dialects.onnx.fusing import respell_copies
 from calibrate.rules.rule import FLOAT
 from qtools.errors import InputError
+from qtools.formats.onnx.stored import stored_weights
 from qtools.graph import Model, Op, Tensor
-from qtools.graph.encoding import range_of
+from qtools.graph.encoding import range_of, real_values
 from qtools.graph.splice import bypass
 
 _INTEGER_KINDS = (
@@ -27,7 +28,8 @@ def dequantize(model: Model) -> list[str]:
     for op in graph.ops:
         known.update(op.outputs if known.issuperset(op.operands) else ())
     live = [op for op in graph.ops if not known.issuperset(op.operands)]
-    if kinds := sorted({op.label for op in live if op.extra.get("op_type", op.kind).startswith(_INTEGER_KINDS)}):
+    kinds = sorted({op.label for op in live if op.extra.get("op_type", op.kind).startswith(_INTEGER_KINDS)})
+    if kinds := kinds or ["MatMulInteger"] * any(map(_rounds_whole_input, live)):
         raise InputError(
             f"The model is already quantized and cannot be turned back: it uses {', '.join(kinds)}. "
             "Give the float model that it was made from."
@@ -41,19 +43,26 @@ def dequantize(model: Model) -> list[str]:
     ops: list[Op] = []
     for op in graph.ops:
         if op in is_live:  # a constant is read through a conversion, which folding then removes
-            ops += [_expand(op, index) for index, tensor in enumerate(op.inputs) if tensor in weights]
+            if stored_weights(op):
+                op.options.pop("accuracy_level", None)
+            ops += [new for index, tensor in enumerate(op.inputs) if tensor in weights for new in _expand(op, index)]
         ops += [op, *(_clamp(op, index) for index, tensor in enumerate(op.outputs) if tensor in clamped)]
     graph.ops = ops
     for tensor in stored - known:
         tensor.dtype, tensor.quantization = FLOAT, None
     bypass(graph, {op: op.input(0) for op in live if op.kind in ("QUANTIZE", "DEQUANTIZE")})
     respell_copies(graph)
-    if stored <= known:
+    if stored <= known and not any(t.quantization and t.quantization.block for t in stored):
         return []
     return [
         "The model is already quantized: recalibrating it from its stored weights. "
         "Figures compare with those weights run in float."
     ]
+
+
+def _rounds_whole_input(op: Op) -> bool:
+    weights = stored_weights(op) if op.kind == "Gemm" else None
+    return bool(weights and weights.quantization and not weights.quantization.block)
 
 
 def _implies_clamp(tensor: Tensor, producers: dict[Tensor, Op]) -> bool:
@@ -67,10 +76,13 @@ def _implies_clamp(tensor: Tensor, producers: dict[Tensor, Op]) -> bool:
     return op.kind in _MAY_CHANGE_SIGN or any(range_of(source)[0] < 0 for source in sources)
 
 
-def _expand(op: Op, index: int) -> Op:
+def _expand(op: Op, index: int) -> list[Op]:
     stored = op.input(index)
     op.inputs[index] = stored.like(f"{stored.name}/{FLOAT}", dtype=FLOAT, quantization=None)
-    return Op("DEQUANTIZE", [stored], [op.input(index)])
+    if stored.is_constant and stored.quantization and stored.quantization.block:
+        op.inputs[index] = Tensor.constant(stored.name, real_values(stored))
+        return []
+    return [Op("DEQUANTIZE", [stored], [op.input(index)])]
 
 
 def _clamp(op: Op, index: int) -> Op:

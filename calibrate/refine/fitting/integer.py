@@ -42,7 +42,7 @@ def fit_integer_layer(
             scales = safe_scales(plan, op, unit * (clip_for_few_levels(wanted, limit) if limit < 127 else wanted))
             if plan.per_channel(op):
                 scales = scales * hessian.best_stretch(wanted * (unit / scales[..., None]), limit)
-            integers = hessian.round(wanted * (unit / scales[..., None]), (-limit, limit))
+            integers = hessian.round(wanted * (unit / scales[..., None]), (-limit, limit), pairs=plan.limits_pairs(op))
         else:
             scales = safe_scales(plan, op, wanted * unit)
             integers = round_to_nearest(wanted * unit, scales, dtype)

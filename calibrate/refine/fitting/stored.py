@@ -6,7 +6,7 @@ import numpy as np
 
 from calibrate.methods.gptq import Hessian, limit_rows
 from calibrate.methods.scales import each_weight, weight_limits
-from calibrate.methods.smoothing import Noise, Smoothing, choose_smoothing
+from calibrate.methods.smoothing import Noise, Smoothing, choose_ranges, choose_smoothing
 from calibrate.methods.weights import IntegerWeights
 from calibrate.plan import Plan
 from calibrate.refine.fitting.patches import Observed
@@ -34,18 +34,25 @@ def fit_stored_layers(
     say[sizes == 0] = 1
     mean, mean_error = ((say**2).swapaxes(1, 2) @ rows / (say**2).sum(1, keepdims=True) for rows in (patches, errors))
     inputs = patches[0] * say[0] if plan.precision[ops[0]] == DYNAMIC else None
+    shares_range = inputs is not None and plan.table.float_kernels.per_row and not form.block
+    ends = np.stack([patches[0].max(0), patches[0].min(0)]) if shares_range else None
     patches -= mean
     patches *= say
     errors *= say
     limit_rows(errors)
     corrects = "correction" in steps
     hessian = Hessian(patches, seen.checked * corrects, others, _FOR_LOOKUPS * bool(weights.lookups))
-    variances, smoothing = hessian.leftover_variances, None
+    variances, smoothing, one_range = hessian.leftover_variances, None, False
     if "equalization" in steps and layer.window is None and ops[0].input(layer.data).shape[-1:] == mean.shape[2:]:
         # Each layer counts by its error relative to its own output.
         stacked = np.concatenate([matrix[0] / hessian.output_size(matrix) for matrix in matrices])
         levels = np.ptp(weight_limits(form.dtype)) / 2
-        smoothing = choose_smoothing(Noise(stacked, levels, form.block, variances[0], inputs), mean[0, 0])
+        noise = Noise(stacked, levels, form.block, variances[0], inputs)
+        if ends is None:
+            smoothing = choose_smoothing(noise, mean[0, 0])
+        else:
+            one_range, smoothing = choose_ranges(noise, ends, mean[0, 0])
+        del noise
     del inputs
     factors = smoothing.factors if smoothing else np.float32(1)
     mixing = hessian.regress(errors) if corrects and not weights.lookups else None
@@ -60,14 +67,14 @@ def fit_stored_layers(
             scales = scales_for(wanted * factors, form, importance / importance.mean())
             sizes = each_weight(scales, matrix.shape[2]) / factors
             if "rounding" in steps:
-                integers = hessian.round(wanted, weight_limits(form.dtype), sizes)
+                integers = hessian.round(wanted, weight_limits(form.dtype), sizes, form.limits_pairs)
             else:
                 integers = round_to_form(wanted * factors, scales, form)
             rounded = integers * sizes
             drift = (exact - rounded) @ mean.swapaxes(1, 2) + exact @ mean_error.swapaxes(1, 2)
             parts.append((integers, scales, drift[..., 0] * corrects + _through_shift(rounded, smoothing)))
         integers, scales, change = (np.concatenate(part, axis=1) for part in zip(*parts, strict=True))
-        fitted.append(IntegerWeights(integers, scales, bias + change, smoothing))
+        fitted.append(IntegerWeights(integers, scales, bias + change, smoothing, one_range))
     return fitted
 
 

@@ -3,7 +3,8 @@
 from typing import Any
 
 from calibrate.rules.onnx import channels, layers
-from calibrate.rules.rule import INT8, Rule, Scales, Table
+from calibrate.rules.rule import BLOCKS, DYNAMIC, INT8, FloatKernels, Rule, Scales, Table
+from qtools.formats.onnx.stored import AT_LOAD, PER_ROW
 from qtools.graph import Op
 
 STAYS_FLOAT = "stays_float"  # in `Op.extra`: why an operator that has an integer kernel is better off without
@@ -33,12 +34,23 @@ def _refuses_average_pool(op: Op) -> str | None:
 
 
 _PROBABILITY = {INT8: (1 / 256, -128)}
+_NARROW = ("int4", "int2")
+_STORED = dict.fromkeys((INT8, *_NARROW), 1)
+_INT8_SUMS = 4  # an accuracy_level of MatMulNBits
 
 RULES: dict[str, Rule] = {
     # Weights. A MatMul with a constant matrix has become a Gemm by now.
-    "Conv": _row(layer=layers.convolution, refuses=layers.refuses_convolution),
+    "Conv": _row(layer=layers.convolution, refuses=layers.refuses_convolution, adds_pairs=layers.is_not_depthwise),
     "ConvTranspose": _row(layer=layers.transposed, refuses=layers.refuses_transposed),
-    "Gemm": _row(layer=layers.dense, refuses=layers.refuses_dense),
+    "Gemm": _row(
+        layer=layers.dense,
+        refuses=layers.refuses_dense,
+        adds_pairs=lambda op: True,
+        dynamic=_STORED,
+        blocks=_NARROW,
+        weight_only=_NARROW,
+        options={DYNAMIC: {"accuracy_level": _INT8_SUMS}, BLOCKS: {"transB": 1}},
+    ),
     # Arithmetic
     "MatMul": _row(data=None, refuses=lambda op: OUTLIER_CHANNELS if op.extra.get("doc") == OUTLIER_CHANNELS else None),
     "Add": _row(data=None, adds=True, channels=channels.every_input),
@@ -56,7 +68,7 @@ RULES: dict[str, Rule] = {
     "DepthToSpace": _moves(),
     "Expand": _moves(),
     "Flatten": _moves(channels=channels.flattened),
-    "Gather": _moves(looks_up=True),
+    "Gather": _moves(looks_up=True, dynamic=_STORED, blocks=_NARROW),
     "MaxPool": _moves(refuses=_refuses_max_pool, channels=channels.first_input),
     "Reshape": _moves(channels=channels.flattened),
     "Resize": _moves(refuses=_refuses_resize, channels=channels.first_input),
@@ -74,4 +86,14 @@ TABLE = Table(
     RULES,
     channel_axis=channels.channel_axis,
     conversions=frozenset({"Cast", "QUANTIZE", "DEQUANTIZE"}),
+    dequantizes_blocks=True,
+    float_kernels=FloatKernels(
+        "Mul",
+        "Add",
+        affine_norms=("LayerNormalization", "RMSNormalization"),
+        expansion={AT_LOAD: 1},
+        block_sizes=(32, 64, 128, 256),
+        small_table=1 / 32,
+        per_row=PER_ROW,
+    ),
 )

@@ -18,6 +18,11 @@ def dense(op: Op) -> Layer:
     return Layer(0, 1, 2, out_axis=1 - in_axis, in_axis=in_axis)
 
 
+def is_not_depthwise(op: Op) -> bool:
+    channels, per_group = op.input(1).shape[:2]
+    return not (per_group == 1 < channels == op.options.get("group", 1))
+
+
 def refuses_convolution(op: Op) -> str | None:
     if op.options.get("auto_pad") == "SAME_LOWER":
         return "its SAME_LOWER padding depends on a size that is not known"

@@ -13,8 +13,10 @@ _LARGEST_FILE = 2**31 - 2**24  # protobuf's limit, less room for the graph
 def read(content: Content, folder: Path | None = None) -> Model:
     import_extra("onnx", "onnx", "An .onnx model")
     from qtools.formats.onnx.reader import from_proto, parse
+    from qtools.formats.onnx.stored.matching import match_stored_weights
 
     model = from_proto(parse(content, folder))
+    match_stored_weights(model.graphs[0])
     lift(model.graphs[0])
     return model
 

@@ -1,19 +1,21 @@
 """A graph as qtools holds it -> standard ONNX operators, with each integer one between DequantizeLinear and
 QuantizeLinear nodes, in the patterns that ONNX Runtime fuses into integer kernels."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from qtools.dtypes import integer_limits
 from qtools.formats.onnx.shapes import is_static, rank_of, shaped
+from qtools.formats.onnx.stored.spelling import Speller
 from qtools.graph import CLAMPS, Activation, Graph, Op, Tensor
 
 
-def lower(graph: Graph) -> Graph:
+def lower(graph: Graph, opset: int) -> Graph:
     """In place."""
-    steps: list[Callable[[Op], Iterator[Op]]] = [_split_activation, _flatten_gemm, _Wrapper(graph).wrap]
+    steps: list[Callable[[Op], Iterable[Op]]]
+    steps = [_split_activation, Speller(opset).spell, _flatten_gemm, _Wrapper(graph).wrap]
     for step in steps:
         graph.ops = [part for op in graph.ops for part in step(op)]
     return graph
@@ -46,6 +48,9 @@ def _flatten_gemm(op: Op) -> Iterator[Op]:
         yield op
         return
     source, weights, bias, result = op.input(0), op.input(1), op.optional_input(2), op.outputs[0]
+    if op.options.pop("transB", 0):  # a tied table
+        weights = weights.like(f"{weights.name}/transposed", shape=weights.shape[::-1], quantization=None)
+        yield Op("Transpose", [op.input(1)], [weights])
     if not bias:
         yield replace(op, kind="MatMul", inputs=[source, weights])
     elif not source.is_quantized:

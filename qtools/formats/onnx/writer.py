@@ -15,9 +15,12 @@ _WEIGHTS_ARE_NOT_INPUTS = 4  # from this IR version on
 
 
 def to_proto(model: Model) -> ModelProto:
-    graph = lower(model.copy().graphs[0])
+    graph = lower(model.copy().graphs[0], model.extra["opset"])
     name_uniquely(Model([graph]))
     proto: ModelProto = ModelProto.FromString(model.extra["header"])
+    domains = {op.extra["domain"] for op in graph.ops if op.extra.get("domain")}
+    for domain in sorted(domains - {entry.domain for entry in proto.opset_import}):
+        proto.opset_import.append(helper.make_opsetid(domain, 1))
     needed = helper.find_min_ir_version_for(proto.opset_import, ignore_unknown=True)
     proto.ir_version = max(proto.ir_version, needed, _WEIGHTS_ARE_NOT_INPUTS)
     helper.set_model_props(proto, {key: value.decode(errors="replace") for key, value in model.metadata})
