@@ -16,7 +16,9 @@ _POWER, _ROUNDS, _PACE = 8, 16, 0.125
 _WIDEST = 64.0  # of a factor, either way
 _UNSEEN = 0.02  # a channel that was always small is taken to set this share of an average one's ranges
 _MOST_ROWS = 1536
-_WORTH_AN_OPERATOR, _WORTH_ROW_RANGES = 1.07, 1.5  # times less error
+_WORTH_AN_OPERATOR = 1.07  # times less error
+# Operators that no kernel absorbs: what each must remove, as a share of the power of the layer's output
+_WORTH_A_PASS, _WORTH_ROW_RANGES = 3e-5, 6e-4
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,20 +48,25 @@ def choose_smoothing(noise: Noise, mean: Array) -> Smoothing | None:
 def choose_ranges(by_row: Noise, ends: Array, mean: Array) -> tuple[bool, Smoothing | None]:
     """Where a range for each row costs operators: whether one for all rows will do, and the smoothing.
 
-    `ends` are the highest and lowest value of each column.
+    `ends` are the highest and lowest value of each column. The weights give outputs of unit power.
     """
-    shared, own = _choose(replace(by_row, inputs=ends, one_range=True), mean), _choose(by_row, mean)
-    return (False, own[1]) if own[0] * _WORTH_ROW_RANGES < shared[0] else (True, shared[1])
+    power = 12 * min(len(by_row.weights), _MOST_ROWS)  # errors are in squared steps, and summed over outputs
+    shared, smoothing = _choose(replace(by_row, inputs=ends, one_range=True), mean, _WORTH_A_PASS * power)
+    if shared > _WORTH_ROW_RANGES * power:
+        own, for_rows = _choose(by_row, mean, _WORTH_A_PASS * power)
+        if shared - own > _WORTH_ROW_RANGES * power:
+            return False, for_rows
+    return True, smoothing
 
 
-def _choose(noise: Noise, mean: Array) -> tuple[float, Smoothing | None]:
+def _choose(noise: Noise, mean: Array, price: float = 0) -> tuple[float, Smoothing | None]:
     """With its error. Each of the two costs an operator at run time, and is taken only if it pays."""
     (before, after, factors), shift = _minimize(noise, 0 * mean), None
     if noise.inputs is not None and noise.levels > 64:  # beside fewer levels, the input's rounding hardly counts
         _, centred, for_centred = _minimize(noise, mean)
-        if centred * _WORTH_AN_OPERATOR < after:
+        if centred * _WORTH_AN_OPERATOR + price < after:
             after, factors, shift = centred, for_centred, mean
-    return (after, Smoothing(factors, shift)) if after * _WORTH_AN_OPERATOR < before else (before, None)
+    return (after, Smoothing(factors, shift)) if after * _WORTH_AN_OPERATOR + price < before else (before, None)
 
 
 def _minimize(noise: Noise, shift: Array) -> tuple[float, float, Array]:
@@ -71,7 +78,7 @@ def _minimize(noise: Noise, shift: Array) -> tuple[float, float, Array]:
     halves = [] if inputs is None else [np.maximum(side, 0) for side in (inputs, -inputs)]
     sides = [_HighNorm(half.max(1, keepdims=True) if noise.one_range else half) for half in halves]
     energies = np.square(weights, dtype=np.float64).sum(0)
-    factors, found = np.ones(columns), []
+    factors, found, excess = np.ones(columns), [], 0.0
     for _ in range(_ROUNDS):
         # Each term of the error is a product of a part that grows with the factors and one that shrinks.
         steps, pull = by_block.of(factors.reshape(-1, width))
@@ -83,7 +90,11 @@ def _minimize(noise: Noise, shift: Array) -> tuple[float, float, Array]:
             spans, gains = (ends[0][0] + ends[1][0]) / 255, energies * factors**2
             up += sum(pull(spans * end / 255)[0] for end, pull in ends) * gains.sum() / spans.size
             down += np.square(spans).mean() * gains
-        found.append((float(down.sum()), factors))
+            if noise.one_range:  # once the columns are level, the norm is far above their largest
+                excess = (
+                    np.square(spans).mean() - (sum((half / factors).max() for half in halves) / 255) ** 2
+                ) * gains.sum()
+        found.append((float(down.sum() - excess), factors))
         if not 0 < down.sum() < np.inf:
             break
         factors = factors * ((up + _UNSEEN * up.mean()) / (down + _UNSEEN * down.mean())) ** _PACE

@@ -7,7 +7,7 @@ import numpy as np
 from calibrate.context import Context, Remarks
 from calibrate.dialects.onnx.dequantize import dequantize
 from calibrate.dialects.onnx.folding import fold_constants, learn_shapes, learn_types
-from calibrate.dialects.onnx.fusing import fuse_layers, respell_copies
+from calibrate.dialects.onnx.fusing import fuse_layers, respell_copies, unwrap_softmaxes
 from calibrate.dialects.onnx.islands import keep_islands_float, leave_sums_unrounded
 from calibrate.dialects.onnx.upgrade import reread, upgrade
 from calibrate.dialects.onnx.weights import sign_weights, tie_tables
@@ -55,6 +55,8 @@ def to_float(model: Model, *, for_integers: bool = True) -> list[str]:
     _check_layers(model)
     graph = model.graphs[0]
     notes += fuse_layers(graph)
+    if not for_integers:
+        unwrap_softmaxes(graph)
     drop_dead_ops(graph)
     keep_islands_float(graph, TABLE)
     name_uniquely(model)

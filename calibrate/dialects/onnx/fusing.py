@@ -32,6 +32,20 @@ def fuse_layers(graph: Graph) -> list[str]:
     return [f"Folded {counted(norms, 'BatchNormalization operator')} into weights."] if norms else []
 
 
+def unwrap_softmaxes(graph: Graph) -> None:
+    """Raising the operator set puts Flatten and Reshape around a Softmax, even one that is over the last axis."""
+    producers, readers = graph.producers(), reader_counts(graph)
+    for position, op in enumerate(graph.ops):
+        softmax, shape = map(producers.get, op.operands) if op.kind == "Reshape" else (None, None)
+        if not (softmax and shape and (softmax.kind, shape.kind) == ("Softmax", "Shape") and not shape.options):
+            continue
+        flatten, source = producers.get(softmax.input(0)), shape.input(0)
+        if flatten and flatten.kind == "Flatten" and flatten.input(0) is source and readers[op.input(0)] == 1:
+            is_last = flatten.options.get("axis", 1) in (-1, (rank_of(source) or 0) - 1)
+            if is_last and softmax.options.get("axis", -1) in (-1, 1):
+                graph.ops[position] = replace(softmax, inputs=[source], outputs=op.outputs, options={"axis": -1})
+
+
 def respell_copies(graph: Graph) -> None:
     """Where an output needs a copy of its own, `bypass` writes it in .tflite's operators."""
     graph.ops = [
