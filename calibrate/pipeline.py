@@ -15,6 +15,7 @@ from calibrate.refine.outliers import separate_outliers
 from calibrate.refine.pooling import split_global_pools
 from calibrate.refine.rows import equalize_rows
 from calibrate.refine.selection import select
+from calibrate.refine.widening import widen
 from calibrate.result import Result
 from calibrate.summary import refuse_float_operators, summarize, summarize_recording
 from calibrate.summary.keywords import takes_keywords_of
@@ -49,7 +50,9 @@ def calibrate(model: ModelSource, data: DataSource | None, options: Options) -> 
         return summarize_recording(loaded, check_recipe(baseline))
     refuse_float_operators(baseline)
     rewritten = refine(baseline, REWRITES)
-    candidates = (baseline, rewritten, refine(rewritten, STEPS))
+    refined = refine(rewritten, STEPS)
+    widened = widen(refined, loaded.reference)
+    candidates = (widened(baseline), widened(rewritten), widened(refined))
     selection = select(*candidates, loaded)
     if not (options.has_goal or options.max_arena):
         return summarize(loaded, selection.candidate, comparison=selection.comparison)

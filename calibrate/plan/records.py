@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from calibrate.plan.whole import WholeNumbers
 from calibrate.rules.layer import Layer
 from calibrate.rules.rule import DYNAMIC, FLOAT, INT8, INT16, Table
 from calibrate.rules.weight_sets import WeightSet, weight_sets
@@ -119,6 +120,7 @@ class Plan:
     inner: dict[Op, dict[str, Range]] = field(default_factory=dict)  # of a recurrent layer: each part's range
     stored: dict[Op, WeightForm] = field(default_factory=dict)  # of float and dynamic layers and lookups
     warnings: list[str] = field(default_factory=list)
+    whole: WholeNumbers = field(default_factory=WholeNumbers)
 
     def is_integer(self, op: Op) -> bool:
         return self.precision.get(op) in (INT8, INT16)

@@ -13,11 +13,12 @@ from qtools.text import counted
 
 def complete_layers(model: Model, context: Context) -> Remarks:
     products = biases = 0
+    bodies = [model.graphs[op.options["body_subgraph_index"]] for op in model.ops() if op.kind == "WHILE"]
     for graph in model.graphs:
         dense = {op: ops for op in graph.ops if op.kind == "BATCH_MATMUL" and (ops := _as_dense(op))}
         replace_ops(graph, dense)
         products += len(dense)
-        biases += _fold_biases(graph)
+        biases += _fold_biases(graph, graph in bodies)
     if products:
         share_equal_constants(model)
     rewrote = f"Rewrote {products} BATCH_MATMUL by a constant as FULLY_CONNECTED, for per-channel weights."
@@ -38,7 +39,8 @@ def _as_dense(op: Op) -> Ops | None:
     return ops.finish()
 
 
-def _fold_biases(graph: Graph) -> int:
+def _fold_biases(graph: Graph, in_loop: bool) -> int:
+    """Steps that are written out would each store a bias with its scales, so only a loop's passes through a sum."""
     producers, readers = graph.producers(), reader_counts(graph)
     folded: dict[Op, Tensor] = {}
     for op in graph.ops:
@@ -54,6 +56,9 @@ def _fold_biases(graph: Graph) -> int:
         while (maker := producers.get(tensor)) and readers[tensor] == 1 and tensor.shape[-1:] == width:
             if maker.kind in RESHAPES:
                 tensor = maker.input(0)
+                continue
+            if maker.kind == "ADD" and tensor is data and not maker.activation and not op.activation and in_loop:
+                tensor = next((t for t in maker.operands if t.shape == data.shape and t in producers), maker.input(0))
                 continue
             layer = layer_of(maker)
             bias = maker.optional_input(layer.bias if layer else None)

@@ -13,12 +13,15 @@ from calibrate.context import Caution
 from calibrate.export.names import strip_inner_names
 from calibrate.load import Loaded
 from calibrate.plan import Plan
+from calibrate.plan.records import op_name
 from calibrate.recipe import recipe_text
 from calibrate.result import Result
-from calibrate.rules.rule import FLOAT
+from calibrate.rules.rule import FLOAT, INT8
 from calibrate.runtime import RuntimeFailure
 from calibrate.runtime.reference import POOR_DB, Reference
 from calibrate.summary.deployment import UNKNOWN, deployment, deployment_warnings
+from calibrate.summary.interface import interface_remarks
+from calibrate.summary.size import size_remarks
 from calibrate.summary.tables import describe, operator_rows, tensor_rows
 from qtools.errors import QtoolsError
 from qtools.formats import read_model, write_model
@@ -35,6 +38,19 @@ _RUINED_DB = 10.0  # above it, what plain min/max loses is what the default effo
 
 
 def refuse_float_operators(candidate: Candidate) -> None:
+    """Those that the target cannot run at all, and with --strict any."""
+    plan = candidate.plan
+    for op in plan.model.ops():
+        if not plan.is_integer(op) and (lack := plan.table.lacks(op)):
+            why = (
+                f" It is not in integers because {plan.reasons[op]}."
+                if op in plan.reasons and not plan.table.objection(op, INT8)
+                else ""
+            )
+            raise QtoolsError(
+                f"{op.label} {shorten(op_name(op), 40)!r} cannot run on this target: TFLite Micro {lack}, and "
+                f"qtools knows no equivalent.{why} Replace it in the model, or cut it off with `qtools extract`."
+            )
     rows = (
         [row for row in operator_rows(candidate.plan) if row["precision"] == FLOAT]
         if candidate.context.options.strict
@@ -61,7 +77,7 @@ def summarize(
     except RuntimeFailure as failure:
         raise QtoolsError(
             f"The quantized model does not run, so nothing was written: {failure}. "
-            "Keep the operator at fault in float with a --recipe."
+            "Replace the operator at fault in the model, or cut it off with `qtools extract`."
         ) from None
     warnings = [
         *verified.warnings,
@@ -78,7 +94,8 @@ def summarize(
     elif not language and (worst := measured.sqnr_db) < POOR_DB:
         warnings.append(f"The result is poor: {worst:.1f} dB. {_advice(candidate, reference, worst)}")
     has_data = bool(len(context.samples) or loaded.evaluation)
-    summary = _run_summary(loaded, candidate, content, [*verified.notes, *map(Caution, warnings)])
+    remarks = [*verified.notes, *interface_remarks(candidate, measured), *size_remarks(candidate, loaded.size)]
+    summary = _run_summary(loaded, candidate, content, [*remarks, *map(Caution, warnings)])
     summary |= describe(plan, quantized, sqnr) | deployment(context, quantized, content, verified)
     summary["samples"] |= {
         "measured": len(reference.indices) * has_data,

@@ -5,25 +5,36 @@ from dataclasses import replace
 import numpy as np
 
 from calibrate.context import Context, Remarks
+from calibrate.dialects.onnx.branches import open_branches
 from calibrate.dialects.onnx.dequantize import dequantize
 from calibrate.dialects.onnx.folding import fold_constants, learn_shapes, learn_types
 from calibrate.dialects.onnx.fusing import fuse_layers, respell_copies, unwrap_softmaxes
+from calibrate.dialects.onnx.halves import widen_ends, widen_halves
 from calibrate.dialects.onnx.islands import keep_islands_float, leave_sums_unrounded
-from calibrate.dialects.onnx.upgrade import reread, upgrade
+from calibrate.dialects.onnx.upgrade import become, reread, upgrade
 from calibrate.dialects.onnx.weights import sign_weights, tie_tables
 from calibrate.dialects.unsigned import to_unsigned
 from calibrate.options import Options
 from calibrate.plan.forms import check_block
 from calibrate.prepare.split_outputs import split_outputs
 from calibrate.rules.onnx import TABLE
-from calibrate.rules.rule import FLOAT
+from calibrate.rules.rule import FLOAT, PACKED
 from calibrate.runtime.onnx import PLANNED_IN_INT8
 from qtools.errors import InputError
 from qtools.graph import Model
 from qtools.graph.edit import drop_dead_ops, name_uniquely
 
-REPAIRS = LOWERINGS = ()  # ONNX Runtime has norms and masks of its own, which stay float
-FOR_FLOAT_ACTIVATIONS = (tie_tables,)
+
+def calibrate_branches(model: Model, context: Context) -> Remarks:
+    if remarks := open_branches(model, context):
+        to_float(model)
+        learn_shapes(model, context)
+    return remarks
+
+
+REPAIRS = (calibrate_branches,)
+FOR_FLOAT_ACTIVATIONS = (calibrate_branches, tie_tables)
+LOWERINGS = ()  # ONNX Runtime has norms and masks of its own, which stay float
 
 
 def check_options(options: Options) -> None:
@@ -47,7 +58,7 @@ def check_options(options: Options) -> None:
 
 
 def to_float(model: Model, *, for_integers: bool = True) -> list[str]:
-    notes = dequantize(model) + upgrade(model)
+    notes = dequantize(model) + upgrade(model) + widen_halves(model)
     if fold_constants(model):
         reread(model)  # inference gets further from the folded shapes and pads
         fold_constants(model)
@@ -65,6 +76,8 @@ def to_float(model: Model, *, for_integers: bool = True) -> list[str]:
 
 
 def reshape_interface(model: Model, context: Context) -> Remarks:
+    if context.io != FLOAT:
+        widen_ends(model)
     if context.options.input_shapes:  # the inputs have their sizes already
         reread(model)
         to_float(model)
@@ -81,7 +94,20 @@ def export(quantized: Model, options: Options) -> Model:
     sign_weights(model.graphs[0], options.weight_storage)
     respell_copies(model.graphs[0])
     leave_sums_unrounded(model.graphs[0])
+    _finish_nested(model)
     return replace(model, extra=model.extra | {PLANNED_IN_INT8: False})
+
+
+def _finish_nested(model: Model) -> None:
+    if any(op.kind == "If" or op.extra.get("doc") == PACKED for op in model.ops()):
+        from calibrate.dialects.onnx.packing import pack_weights
+        from qtools.formats.onnx.nesting import move_back
+        from qtools.formats.onnx.writer import to_proto
+
+        proto = to_proto(model)
+        pack_weights(proto)
+        move_back(proto.graph)
+        become(model, proto)
 
 
 def _check_layers(model: Model) -> None:

@@ -14,6 +14,7 @@ from calibrate.plan import FLOATING, Plan
 from calibrate.refine.fitting.frontier import Frontier, values_held
 from calibrate.refine.fitting.integer import fit_integer_layer
 from calibrate.refine.fitting.patches import Observed, Patches
+from calibrate.refine.fitting.recurrent import fit_recurrent_layers
 from calibrate.refine.fitting.stored import fit_stored_layers
 from calibrate.rewrite import nearest_weights, rewrite_integers, set_weights
 from calibrate.rewrite.stored import WeightStore
@@ -39,13 +40,15 @@ _FITTING = frozenset({"rounding", "correction"})
 
 def fit_layers(candidate: Candidate) -> Candidate:
     context, plan, steps = candidate.context, candidate.plan, candidate.context.options.steps
-    # With state carried between samples, part of a graph cannot be run on its own.
-    if not context.fitted or context.runnable(candidate.model).is_stream:
+    if not context.fitted:
         return candidate
+    recurrent = fit_recurrent_layers(plan, context) if steps & _FITTING else {}
+    if context.runnable(candidate.model).is_stream:  # with state, part of a graph cannot be run on its own
+        return replace(candidate, fitted=recurrent)
     indices: dict[int, list[int]] = {}
     for index in context.fitted:
         indices.setdefault(context.samples.graph_of(index), []).append(index)
-    task = _Task(plan, context.samples, indices, steps, BUDGETS[context.options.effort])
+    task = _Task(plan, context.samples, indices, steps, BUDGETS[context.options.effort], recurrent)
     stages = [stage for own in task.stages().values() for stage in own]
     results = context.workers.stream(task.run, len(stages), "Fitting layers") if stages else ()
     fitted = {
@@ -53,7 +56,7 @@ def fit_layers(candidate: Candidate) -> Candidate:
         for stage, found in zip(stages, results, strict=True)
         for op, weights in zip(stage, found, strict=False)
     }
-    return replace(candidate, fitted=fitted)
+    return replace(candidate, fitted=recurrent | fitted)
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,7 @@ class _Task:
     indices: Mapping[int, Shard]  # by graph
     steps: frozenset[str]
     budget: Budget
+    recurrent: Mapping[Op, IntegerWeights]  # fitted already
 
     def stages(self) -> dict[int, list[list[Op]]]:
         """By graph, in order: the layers that are fitted together, since they multiply the same patches."""
@@ -88,7 +92,7 @@ class _Task:
     def run(self) -> Iterator[list[IntegerWeights]]:
         from threadpoolctl import threadpool_limits
 
-        plan, rewritten, later = self.plan, rewrite_integers(self.plan), self._later_readers()
+        plan, rewritten, later = self.plan, rewrite_integers(self.plan, self.recurrent), self._later_readers()
         tied = {op: nearest_weights(plan, op) for op in plan.weight_sets if plan.is_tied(op) and plan.table.layer(op)}
         fitted: dict[Op, IntegerWeights] = {}
         # One BLAS thread, as its sums depend on how they are split. The float model works one layer ahead instead.

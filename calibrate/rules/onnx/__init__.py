@@ -3,6 +3,7 @@
 from typing import Any
 
 from calibrate.rules.onnx import channels, layers
+from calibrate.rules.onnx.packing import packs
 from calibrate.rules.rule import BLOCKS, DYNAMIC, INT8, FloatKernels, Rule, Scales, Table
 from qtools.formats.onnx.stored import AT_LOAD, PER_ROW
 from qtools.graph import Op
@@ -84,6 +85,7 @@ TABLE = Table(
     "ONNX Runtime",
     f"{__name__}:TABLE",
     RULES,
+    packs=packs,
     channel_axis=channels.channel_axis,
     conversions=frozenset({"Cast", "QUANTIZE", "DEQUANTIZE"}),
     dequantizes_blocks=True,

@@ -1,0 +1,174 @@
+"""Fit the layers that no piece of a graph can reach: those inside loops and branches, and those of a model with state.
+
+Their inputs are watched while the whole model runs. A called graph shows nothing, so its steps are run again here.
+"""
+
+from collections.abc import Iterator, Mapping, Set
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from calibrate.collect.probe import expose
+from calibrate.context import Context
+from calibrate.data import Samples
+from calibrate.methods.weights import IntegerWeights
+from calibrate.plan import Plan
+from calibrate.refine.fitting.integer import fit_integer_layer
+from calibrate.refine.fitting.patches import Observed, Patches
+from calibrate.rewrite import rewrite_integers, set_weights
+from calibrate.rules.layer import Layer
+from calibrate.runtime import open_session
+from calibrate.runtime.runnable import Runnable
+from calibrate.runtime.workers import Shard
+from qtools.dtypes import Array
+from qtools.graph import Graph, Model, Op, Tensor
+from qtools.graph.edit import cut, has_side_effects
+
+_MOST_VALUES, _MOST_SAMPLES, _MOST_STEPS = 20 << 20, 400, 2048
+_MOST_RUNS = 12  # of the quantized model; with more layers than that, neighbours share one
+_PATCHES = 4096
+
+
+def fit_recurrent_layers(plan: Plan, context: Context) -> dict[Op, IntegerWeights]:
+    runnable = context.runnable(plan.model)
+    entries = [plan.model.graphs[entry.graph] for entry in plan.model.entry_points()]
+    graphs = [plan.model.graphs[i] for graph in entries for op in graph.ops for i in _replayable(plan.model, op)]
+    layers = {
+        op: layer
+        for graph in [*graphs, *entries * runnable.is_stream]
+        for op in graph.ops
+        if plan.is_integer(op) and (layer := plan.table.layer(op)) and not op.input(layer.data).is_constant
+    }
+    layers = {
+        op: layer for op, layer in layers.items() if not plan.is_tied(op) and plan.sharing(op).keys() <= layers.keys()
+    }
+    if not layers:
+        return {}
+    each = sum(op.input(layer.data).size for op, layer in layers.items())
+    count = min(max(_MOST_VALUES // each, 4), _MOST_SAMPLES)
+    indices = list(context.fitted)[:count] if runnable.is_stream else context.spread(context.fitted, count)
+    task = _Task(plan, runnable, context.samples, indices, layers, context.options.steps)
+    results = context.workers.stream(task.run, len(layers), "Fitting recurrent layers")
+    return {op: weights for op, weights in zip(layers, results, strict=True) if weights}
+
+
+@dataclass(frozen=True)
+class _Task:
+    plan: Plan
+    runnable: Runnable
+    samples: Samples
+    indices: Shard
+    layers: Mapping[Op, Layer]
+    steps: Set[str]
+
+    def run(self) -> Iterator[IntegerWeights | None]:
+        from threadpoolctl import threadpool_limits
+
+        plan, rewritten, layers = self.plan, rewrite_integers(self.plan), list(self.layers.items())
+        exact = self.watch(plan.model, [op.input(layer.data) for op, layer in layers])
+        shared: dict[Op, IntegerWeights] = {}
+        together = -(-len(layers) // _MOST_RUNS)
+        with threadpool_limits(1):
+            for start in range(0, len(layers), together):
+                group = layers[start : start + together]
+                stored = self.watch(rewritten.model, [rewritten.twins[op].input(layer.data) for op, layer in group])
+                for op, layer in group:
+                    twin, fitted = rewritten.twins[op], None
+                    ours, theirs = exact[op.input(layer.data)], stored[twin.input(layer.data)]
+                    # Rounding may send a sample down another branch, or through another number of steps.
+                    pairs = [
+                        p for a, b in zip(ours, theirs, strict=True) if len(a) == len(b) for p in zip(a, b, strict=True)
+                    ]
+                    if seen := self.observed(op, layer, [pair for pair in pairs if pair[0].shape == pair[1].shape]):
+                        fitted = fit_integer_layer(plan, op, seen, self.steps, [], shared.get(op))
+                        set_weights(plan, op, twin, fitted)
+                        shared |= dict.fromkeys(plan.sharing(op), fitted)
+                    yield fitted
+
+    def observed(self, op: Op, layer: Layer, pairs: list[tuple[Array, Array]]) -> Observed | None:
+        if not pairs:
+            return None
+        ours, theirs = map(list, zip(*pairs, strict=True))
+        choice = Patches.choose(self.plan.model, op, layer, ours, _PATCHES)
+        exact, patches = choice.gather(ours), choice.gather(theirs, self.plan.read_as[op, layer.data].zero_point)
+        return (
+            Observed(exact, patches, choice.checked)
+            if patches.shape[1] > choice.checked and np.isfinite(exact).all()
+            else None
+        )
+
+    def watch(self, model: Model, tensors: list[Tensor]) -> dict[Tensor, list[list[Array]]]:
+        """For each sample, every value that each tensor takes."""
+        entries = [model.graphs[entry.graph] for entry in model.entry_points()]
+        calls = [_Call(model, op, tensors) for graph in entries for op in graph.ops if _replayable(model, op)]
+        calls = [call for call in calls if any(call.watched.values())]
+        names = {
+            tensor.name
+            for tensor in [*tensors, *(t for call in calls for t in call.op.operands)]
+            if not tensor.is_constant
+        }
+        probe = expose(replace(self.runnable, model=model), names)
+        runner = probe.runnable.open(self.samples.read)
+        found: dict[Tensor, list[list[Array]]] = {tensor: [] for tensor in tensors}
+        for sample in self.samples.read(sorted(self.indices)):
+            shown = dict(zip(probe.reveals[sample.graph], runner.visit(sample), strict=True))
+            for tensor, values in found.items():
+                values.append([shown[tensor.name]] if tensor.name in shown else [])
+            for call in (call for call in calls if call.op in model.graphs[sample.graph].ops):
+                operands = [t.values if t.is_constant else shown[t.name] for t in call.op.operands]
+                for tensor, value in call.replay(operands, -(-_MOST_STEPS // len(self.indices))):
+                    found[tensor][-1].append(value)
+        return found
+
+
+class _Call:
+    """The graphs of one WHILE or IF, each in a session of its own."""
+
+    def __init__(self, model: Model, op: Op, tensors: list[Tensor]) -> None:
+        self.op = op
+        self.graphs = {key.removesuffix("_subgraph_index"): model.graphs[i] for key, i in op.called_graphs.items()}
+        self.watched = {key: [t for t in graph.tensors() if t in tensors] for key, graph in self.graphs.items()}
+        pieces = {key: self._piece(model, graph, self.watched[key]) for key, graph in self.graphs.items()}
+        self.sessions = {
+            key: (piece.graphs[0], open_session(piece)) for key, piece in pieces.items() if piece.graphs[0].outputs
+        }
+
+    def replay(self, operands: list[Array], most: int) -> Iterator[tuple[Tensor, Array]]:
+        """Of a long loop, `most` evenly spaced steps."""
+        steps = []
+        if self.op.kind == "IF":
+            key = "then" if operands[0].all() else "else"
+            steps.append(self._run(key, operands[1:]))
+        else:
+            key = "body"
+            while self._run("cond", operands)[self.graphs["cond"].outputs[0]].all():
+                values = self._run(key, operands)
+                operands = [values[tensor] for tensor in self.graphs[key].outputs]
+                steps.append({tensor: values[tensor] for tensor in self.watched[key]})
+        for step in np.unique(np.linspace(0, len(steps) - 1, min(most, len(steps))).round().astype(int)):
+            yield from ((tensor, steps[step][tensor]) for tensor in self.watched[key])
+
+    def _run(self, key: str, operands: list[Array]) -> dict[Tensor, Array]:
+        graph = self.graphs[key]
+        values = dict(zip(graph.inputs, operands, strict=True)) | {t: t.values for t in graph.outputs if t.is_constant}
+        if key in self.sessions:
+            piece, session = self.sessions[key]
+            values.update(zip(piece.outputs, session.run({t.name: values[t] for t in piece.inputs}), strict=True))
+        return values
+
+    @staticmethod
+    def _piece(model: Model, graph: Graph, watched: list[Tensor]) -> Model:
+        made = graph.producers()
+        return cut(model, graph.ops, [tensor for tensor in dict.fromkeys([*graph.outputs, *watched]) if tensor in made])
+
+
+def _replayable(model: Model, op: Op) -> list[int]:
+    """The graphs in which a WHILE or IF does its work, unless they hold state or call others."""
+    if op.kind not in ("WHILE", "IF"):
+        return []
+    called = [model.graphs[index] for index in op.called_graphs.values()]
+    if any(has_side_effects(inner) for graph in called for inner in graph.ops):
+        return []
+    if any(t.is_variable or t.dtype in ("resource", "variant", "string") for graph in called for t in graph.tensors()):
+        return []
+    return [index for key, index in op.called_graphs.items() if key != "cond_subgraph_index"]
