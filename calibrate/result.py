@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from calibrate.options import SOURCE_SUFFIXES
 from qtools.errors import InputError
-from qtools.files import PathLike, write_atomically
+from qtools.files import PathLike
+from qtools.formats import save_model
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -37,9 +38,12 @@ class Result:
         return self._report()
 
     def save(self, path: PathLike) -> None:
-        """Write the model, atomically and never over one of the run's input files."""
+        """Write the model, atomically and never over one of the run's input files.
+
+        An ONNX model past 2 GiB gets a data file beside it. `model` alone then holds only its graph.
+        """
         refuse_source_name(path)
-        write_atomically(path, self.model, self._inputs)
+        save_model(path, self.model, self._inputs)
 
     @property
     def sqnr_db(self) -> float | None:

@@ -31,14 +31,17 @@ def check_writable(path: PathLike, inputs: Iterable[object] = ()) -> None:
         raise _cannot_write(target, error) from None
 
 
-def write_atomically(path: PathLike, content: bytes | str, inputs: Iterable[object] = ()) -> None:
+def write_atomically(
+    path: PathLike, content: bytes | str | Iterator[memoryview], inputs: Iterable[object] = ()
+) -> None:
     """Replace `path`, or the file that it links to, in one step; text is written as UTF-8."""
     check_writable(path, inputs)
+    content = content.encode(errors="backslashreplace") if isinstance(content, str) else content
     try:
         with _draft_name(path) as draft:
             nameless = _open_nameless(draft.parent)
             with nameless or draft.open("xb") as file:
-                file.write(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
+                file.writelines(content if isinstance(content, Iterator) else [content])
                 file.flush()
                 os.fsync(file.fileno())
                 if nameless:

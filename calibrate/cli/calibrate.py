@@ -14,6 +14,7 @@ from calibrate.pipeline import calibrate
 from calibrate.result import refuse_source_name
 from qtools.errors import InputError, import_extra
 from qtools.files import check_writable, write_atomically
+from qtools.formats import data_files
 from qtools.text import printable
 
 
@@ -82,6 +83,7 @@ def run(args: argparse.Namespace) -> int:
     ending = "recorded" if args.record_only else args.activations or "int8"
     output = args.output or args.model.parent / f"{args.model.stem}_{ending}{args.model.suffix}"
     inputs = [args.model, args.data, args.eval_data, args.recipe, args.statistics, args.tokenizer, args.class_names]
+    inputs += data_files(args.model)
     written = [
         path for path in (output, args.report, args.save_recipe, args.save_statistics, args.save_compiled) if path
     ]

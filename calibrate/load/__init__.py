@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -24,7 +25,7 @@ from calibrate.runtime.workers import Workers, available_cores
 from calibrate.targets import target_for
 from qtools.errors import InputError
 from qtools.files import check_writable
-from qtools.formats import ModelSource, read_model
+from qtools.formats import ModelSource, data_files, read_model
 from qtools.graph import Model
 from qtools.graph.edit import name_uniquely, share_equal_constants
 from qtools.graph.validation import validate
@@ -44,6 +45,7 @@ class Loaded:
     is_held_out: bool
     evaluation: Reference | None
     saved: Saved | None
+    data_files: Sequence[Path] = ()  # of the model
 
     @property
     def judged_on(self) -> Reference:
@@ -52,7 +54,9 @@ class Loaded:
     @property
     def size(self) -> int:
         source = self.context.source
-        return Path(source).stat().st_size if isinstance(source, str | os.PathLike) else len(source)
+        if isinstance(source, str | os.PathLike):
+            return sum(path.stat().st_size for path in (Path(source), *self.data_files))
+        return len(source)
 
 
 def load(source: ModelSource, data: DataSource | None, options: Options) -> Loaded:
@@ -63,7 +67,7 @@ def load(source: ModelSource, data: DataSource | None, options: Options) -> Load
     if data is None and options.eval_data is None and options.has_goal:
         raise InputError("A goal is judged on samples. Give DATA or --eval.")
     paths: list[object] = [source, data, options.eval_data, options.recipe, options.statistics, options.tokenizer]
-    paths.append(options.class_names)
+    paths += [options.class_names, *(model_data := data_files(source))]
     paths = [path for path in paths if isinstance(path, str | os.PathLike)]
     if options.save_statistics:
         check_writable(options.save_statistics, paths)
@@ -136,7 +140,7 @@ def load(source: ModelSource, data: DataSource | None, options: Options) -> Load
     is_held_out = bool(held_out) and not (saved and np.isin(held_out, saved.statistics.samples).any())
     if text:
         is_held_out = len(fitted_passages) < len(text.passages) and not saved
-    return Loaded(context, original, remarks, reference, is_held_out, on_evaluation or None, saved)
+    return Loaded(context, original, remarks, reference, is_held_out, on_evaluation or None, saved, model_data)
 
 
 def _reference(context: Context, model: Model, held_out: list[int]) -> Reference:

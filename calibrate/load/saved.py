@@ -20,6 +20,7 @@ from calibrate.options import Options
 from qtools.errors import InputError
 from qtools.files import PathLike
 from qtools.formats import ModelSource, read_model, write_model
+from qtools.formats.external import external_constants
 from qtools.graph import Model
 from qtools.graph.edit import name_uniquely
 
@@ -69,6 +70,8 @@ def pack_statistics(statistics: Statistics, measured: Model, context: Context, r
         "grids": statistics.grids,
     }
     content = write_model(measured)
+    if external_constants(content):
+        raise InputError("Saved statistics hold the model, and this one passes 2 GiB. Leave out --save-statistics.")
     arrays = {
         "header": np.frombuffer(json.dumps(header, sort_keys=True).encode(), np.uint8),
         "repaired_model": np.frombuffer(b"" if content == write_model(read_model(source)) else content, np.uint8),

@@ -11,6 +11,7 @@ from calibrate.runtime.signs import FlippedSession, flipped
 from qtools.dtypes import Array
 from qtools.errors import import_extra
 from qtools.formats import write_model
+from qtools.formats.external import external_constants
 from qtools.graph import Model
 
 # In `Model.extra`: its int8 tensors will be written as uint8, and so must run on the uint8 kernels.
@@ -32,6 +33,10 @@ class OnnxSession:
         options.intra_op_num_threads = options.inter_op_num_threads = 1
         options.log_severity_level = _FATAL_ONLY
         try:
+            outside = external_constants(content)
+            self.weights = [runtime.OrtValue.ortvalue_from_numpy(values) for values in outside.values()]
+            if outside:
+                options.add_external_initializers(list(outside), self.weights)
             self.session = runtime.InferenceSession(content, options, ["CPUExecutionProvider"], enable_fallback=False)
         except Exception as error:  # its errors have no base class of their own
             raise _failure(error) from None

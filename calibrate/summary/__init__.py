@@ -25,6 +25,7 @@ from calibrate.summary.size import size_remarks
 from calibrate.summary.tables import describe, operator_rows, tensor_rows
 from qtools.errors import QtoolsError
 from qtools.formats import read_model, write_model
+from qtools.formats.external import total_size
 from qtools.graph import Quantization
 from qtools.text import counted, shorten
 
@@ -134,7 +135,7 @@ def _run_summary(loaded: Loaded, candidate: Candidate, content: bytes, more: lis
     return {
         "version": _SUMMARY_VERSION,
         "bytes_before": loaded.size,
-        "bytes_after": len(content),
+        "bytes_after": total_size(content),
         "samples": {"calibrated": len(candidate.statistics.samples), "measured": 0, "held_out": False},
         "refinement": None,
         "goal": None,

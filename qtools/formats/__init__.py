@@ -4,11 +4,12 @@ import importlib
 import mmap
 import os
 import weakref
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Protocol, cast
 
-from qtools.errors import InputError
-from qtools.files import PathLike
+from qtools.errors import InputError, import_extra
+from qtools.files import PathLike, write_atomically
 from qtools.graph import Model
 
 Content = bytes | bytearray | memoryview | mmap.mmap
@@ -34,8 +35,8 @@ def read_model(source: ModelSource) -> Model:
     if isinstance(source, bytes | bytearray | memoryview):
         label, folder, content = "The model", None, source
     else:
-        label, folder, content = os.fspath(source), Path(source).parent, _map(Path(source))
-    name = _IDENTIFIERS.get(bytes(content[4:8])) or ("onnx" if content[:1] == _ONNX_FIRST_BYTE else None)
+        label, folder, content = os.fspath(source), Path(source).parent, map_file(Path(source))
+    name = _format_of(content)
     if name is None:
         raise InputError(
             f"{label} is not a .tflite, .circle or .onnx model. Convert the model to one of these formats first; "
@@ -50,11 +51,33 @@ def read_model(source: ModelSource) -> Model:
 def read_content(path: PathLike) -> bytes:
     """A model file's bytes, once it is known to be a model."""
     read_model(path)
-    return bytes(_map(Path(path)))
+    return bytes(map_file(Path(path)))
 
 
 def write_model(model: Model) -> bytes:
     return _module(model.format).write(model)
+
+
+def save_model(path: PathLike, content: bytes, inputs: Iterable[object] = ()) -> None:
+    """Atomically and never over an input, with a data file beside it if it needs one."""
+    if _format_of(content) == "onnx":
+        from qtools.formats.onnx.external import save
+
+        save(path, content, inputs)
+    else:
+        write_atomically(path, content, inputs)
+
+
+def data_files(source: object) -> list[Path]:
+    """The other files that hold the weights of the model at that path."""
+    if not (isinstance(source, str | os.PathLike) and Path(source).is_file()):
+        return []
+    if _format_of(map_file(Path(source))) != "onnx":
+        return []
+    import_extra("onnx", "onnx", "An .onnx model")
+    from qtools.formats.onnx import external
+
+    return external.data_files(Path(source))
 
 
 def release_mapped_pages() -> None:
@@ -67,11 +90,15 @@ class DamagedModel(Exception):
     """Raised by a reader with the particular fault; `read_model` adds the file's name and the fix."""
 
 
+def _format_of(content: Content) -> str | None:
+    return _IDENTIFIERS.get(bytes(content[4:8])) or ("onnx" if content[:1] == _ONNX_FIRST_BYTE else None)
+
+
 def _module(name: str) -> Format:
     return cast(Format, importlib.import_module(FORMATS[name]))
 
 
-def _map(path: Path) -> Content:
+def map_file(path: Path) -> Content:
     try:
         with path.open("rb") as file:
             mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else None

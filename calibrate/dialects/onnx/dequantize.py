@@ -43,9 +43,10 @@ def dequantize(model: Model) -> list[str]:
     ops: list[Op] = []
     for op in graph.ops:
         if op in is_live:  # a constant is read through a conversion, which folding then removes
-            if stored_weights(op):
+            if own := stored_weights(op):
+                op.inputs[op.inputs.index(own)] = Tensor.constant(own.name, real_values(own))
                 op.options.pop("accuracy_level", None)
-            ops += [new for index, tensor in enumerate(op.inputs) if tensor in weights for new in _expand(op, index)]
+            ops += [_expand(op, index) for index, tensor in enumerate(op.inputs) if tensor in weights]
         ops += [op, *(_clamp(op, index) for index, tensor in enumerate(op.outputs) if tensor in clamped)]
     graph.ops = ops
     for tensor in stored - known:
@@ -76,13 +77,10 @@ def _implies_clamp(tensor: Tensor, producers: dict[Tensor, Op]) -> bool:
     return op.kind in _MAY_CHANGE_SIGN or any(range_of(source)[0] < 0 for source in sources)
 
 
-def _expand(op: Op, index: int) -> list[Op]:
+def _expand(op: Op, index: int) -> Op:
     stored = op.input(index)
     op.inputs[index] = stored.like(f"{stored.name}/{FLOAT}", dtype=FLOAT, quantization=None)
-    if stored.is_constant and stored.quantization and stored.quantization.block:
-        op.inputs[index] = Tensor.constant(stored.name, real_values(stored))
-        return []
-    return [Op("DEQUANTIZE", [stored], [op.input(index)])]
+    return Op("DEQUANTIZE", [stored], [op.input(index)])
 
 
 def _clamp(op: Op, index: int) -> Op:

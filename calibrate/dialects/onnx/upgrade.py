@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from qtools.dtypes import Array
 from qtools.errors import InputError
 from qtools.graph import Model
 
@@ -22,7 +23,8 @@ def upgrade(model: Model) -> list[str]:
     opset, functions = model.extra["opset"], model.extra["functions"]
     if opset >= _PER_CHANNEL_OPSET and not functions:
         return []
-    proto, notes = to_proto(model), []
+    outside: dict[str, Array] = {}
+    proto, notes = to_proto(model, outside), []
     try:
         if functions:
             proto = onnx.inliner.inline_local_functions(proto, convert_version=True)
@@ -37,7 +39,7 @@ def upgrade(model: Model) -> list[str]:
             f"The model cannot be brought to operator set {_RAISED_OPSET}, without functions: "
             f"{' '.join(str(error).split())[-200:]}. Export it again with opset {_PER_CHANNEL_OPSET} or later."
         ) from None
-    become(model, proto)
+    become(model, proto, outside)
     return notes
 
 
@@ -45,10 +47,11 @@ def reread(model: Model) -> None:
     """Infer every shape afresh, in place."""
     from qtools.formats.onnx.writer import to_proto
 
-    become(model, to_proto(model))
+    outside: dict[str, Array] = {}
+    become(model, to_proto(model, outside), outside)
 
 
-def become(model: Model, proto: "ModelProto") -> None:
+def become(model: Model, proto: "ModelProto", outside: dict[str, Array] | None = None) -> None:
     from qtools.formats.onnx.reader import from_proto
 
-    vars(model).update(vars(from_proto(proto)))
+    vars(model).update(vars(from_proto(proto, outside)))

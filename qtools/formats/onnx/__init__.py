@@ -2,8 +2,10 @@
 
 from pathlib import Path
 
-from qtools.errors import InputError, import_extra
+from qtools.dtypes import Array
+from qtools.errors import import_extra
 from qtools.formats import Content
+from qtools.formats.external import WithExternalData
 from qtools.formats.onnx.lift import lift
 from qtools.graph import Model
 
@@ -15,7 +17,7 @@ def read(content: Content, folder: Path | None = None) -> Model:
     from qtools.formats.onnx.reader import from_proto, parse
     from qtools.formats.onnx.stored.matching import match_stored_weights
 
-    model = from_proto(parse(content, folder))
+    model = from_proto(*parse(content, folder))
     match_stored_weights(model.graphs[0])
     lift(model.graphs[0])
     return model
@@ -25,6 +27,7 @@ def write(model: Model) -> bytes:
     import_extra("onnx", "onnx", "An .onnx model")
     from qtools.formats.onnx.writer import to_proto
 
-    if sum(len(tensor.data) for tensor in model.tensors() if tensor.data is not None) > _LARGEST_FILE:
-        raise InputError("The model's weights pass the 2 GiB that one .onnx file holds. Split it into parts.")
-    return bytes(to_proto(model).SerializeToString())
+    if sum(len(tensor.data) for tensor in model.tensors() if tensor.data is not None) <= _LARGEST_FILE:
+        return bytes(to_proto(model).SerializeToString())
+    outside: dict[str, Array] = {}
+    return WithExternalData.of(to_proto(model, outside).SerializeToString(), outside)

@@ -1,6 +1,6 @@
 """ModelProto -> `Model`, node for node."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -8,14 +8,16 @@ from typing import Any
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TypeProto, helper
-from onnx.external_data_helper import load_external_data_for_model, uses_external_data
+from onnx.external_data_helper import uses_external_data
 
+from qtools.dtypes import Array
 from qtools.errors import InputError
 from qtools.formats import Content, DamagedModel
-from qtools.formats.onnx.values import read_constant, read_type
+from qtools.formats.external import WithExternalData
+from qtools.formats.onnx.external import map_constants
+from qtools.formats.onnx.values import LARGEST_SHAPE_OPERAND, read_constant, read_type
 from qtools.graph import Graph, Model, Op, Tensor
 
-_LARGEST_SHAPE_OPERAND = 1024  # inference reads the values of shapes, pads and axes, never of weights
 _CONSTANT_TYPES = {
     "value_float": "float32",
     "value_floats": "float32",
@@ -24,7 +26,8 @@ _CONSTANT_TYPES = {
 }
 
 
-def parse(content: Content, folder: Path | None) -> ModelProto:
+def parse(content: Content, folder: Path | None) -> tuple[ModelProto, Mapping[str, Array]]:
+    """With the constants that stay outside it."""
     try:
         proto: ModelProto = ModelProto.FromString(bytes(content))
     except DecodeError:
@@ -33,25 +36,19 @@ def parse(content: Content, folder: Path | None) -> ModelProto:
         raise DamagedModel("it lacks a graph or its operator sets")
     if proto.graph.sparse_initializer:
         raise InputError("The model has sparse initializers, which qtools cannot read. Export it with dense ones.")
+    if isinstance(content, WithExternalData):
+        return proto, content.constants
     if folder is None and any(map(uses_external_data, proto.graph.initializer)):
         raise InputError("The model keeps its weights in other files. Give its path, not its bytes.")
-    try:
-        if folder is not None:
-            load_external_data_for_model(proto, str(folder.resolve()))
-    except (onnx.checker.ValidationError, OSError, ValueError, TypeError) as error:
-        raise InputError(
-            f"Cannot read the model's external data: {str(error).rstrip('.')}. "
-            "Put its data files, whole and not as links, inside the model's folder."
-        ) from None
-    return proto
+    return proto, {} if folder is None else map_constants(proto, folder)
 
 
-def from_proto(proto: ModelProto) -> Model:
+def from_proto(proto: ModelProto, outside: Mapping[str, Array] | None = None) -> Model:
     """Takes the proto apart as it goes."""
     for holder in [*proto.opset_import, *proto.graph.node]:
         if holder.domain == "ai.onnx":
             holder.domain = ""
-    graph = _read_graph(proto)
+    graph = _read_graph(proto, outside or {})
     opsets = {entry.domain: entry.version for entry in proto.opset_import}
     metadata = [(_text(entry.key), _text(entry.value).encode()) for entry in proto.metadata_props]
     codes = {op.label: opsets.get(op.extra.get("domain", ""), 1) for op in graph.ops}
@@ -81,11 +78,16 @@ def captured_names(graph: GraphProto) -> list[str]:
     return [name for name in dict.fromkeys(read) if name not in own]
 
 
-def _read_graph(proto: ModelProto) -> Graph:
+def _read_graph(proto: ModelProto, outside: Mapping[str, Array]) -> Graph:
     source = proto.graph
-    tensors = {constant.name: read_constant(_text(constant.name), constant) for constant in source.initializer}
+    tensors: dict[str, Tensor] = {}
     for constant in source.initializer:
-        if tensors[constant.name].size > _LARGEST_SHAPE_OPERAND:
+        name = _text(constant.name)
+        values = outside.get(name)
+        tensors[name] = (
+            read_constant(name, constant) if values is None else Tensor.constant(name, values, values.dtype.name)
+        )
+        if tensors[constant.name].size > LARGEST_SHAPE_OPERAND:
             constant.ClearField("raw_data")
     types = _infer_types(proto)
 

@@ -1,5 +1,7 @@
 """ONNX's records of constants and of types <-> `Tensor`."""
 
+import math
+
 import numpy as np
 from onnx import TensorProto, TypeProto, ValueInfoProto, helper, numpy_helper
 
@@ -17,6 +19,13 @@ _RENAMED = {
 }
 DTYPES: dict[int, str] = {code: _RENAMED.get(name, name.lower()) for name, code in TensorProto.DataType.items()}
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
+_PLAIN = ("int8", "uint8", "int16", "int32", "int64", "float16", "float32", "float64")
+LARGEST_SHAPE_OPERAND = 1024  # inference reads the values of shapes, pads and axes, never of weights
+
+
+def may_stay_outside(dtype: str, shape: tuple[int, ...]) -> bool:
+    """Whether a constant is weights, which no inference reads, and of a type that NumPy can hand to a runtime."""
+    return dtype in _PLAIN and min(shape, default=0) > 0 and math.prod(shape) > LARGEST_SHAPE_OPERAND
 
 
 def read_constant(name: str, proto: TensorProto) -> Tensor:
@@ -31,10 +40,14 @@ def read_constant(name: str, proto: TensorProto) -> Tensor:
     return Tensor(name, dtype, values.shape, np.frombuffer(numpy_helper.from_array(values).raw_data, np.uint8))
 
 
-def write_constant(proto: TensorProto, name: str, tensor: Tensor) -> None:
-    assert tensor.data is not None
+def declare_constant(proto: TensorProto, name: str, tensor: Tensor) -> None:
     proto.name, proto.data_type = name, _CODES[tensor.dtype]
     proto.dims.extend(tensor.shape)
+
+
+def write_constant(proto: TensorProto, name: str, tensor: Tensor) -> None:
+    assert tensor.data is not None
+    declare_constant(proto, name, tensor)
     if tensor.dtype == "string":
         proto.string_data.extend(tensor.values.ravel().tolist())
     else:

@@ -4,17 +4,20 @@ from collections.abc import Mapping
 
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, helper
 
+from qtools.dtypes import Array
+from qtools.formats.onnx.external import refer_outside
 from qtools.formats.onnx.lower import lower
 from qtools.formats.onnx.reader import captured_names, subgraphs
 from qtools.formats.onnx.shapes import UNKNOWN
-from qtools.formats.onnx.values import write_constant, write_type
+from qtools.formats.onnx.values import declare_constant, may_stay_outside, write_constant, write_type
 from qtools.graph import Model, Op
 from qtools.graph.edit import name_uniquely
 
 _WEIGHTS_ARE_NOT_INPUTS = 4  # from this IR version on
 
 
-def to_proto(model: Model) -> ModelProto:
+def to_proto(model: Model, outside: dict[str, Array] | None = None) -> ModelProto:
+    """Given `outside`, the weights are put there by name, and the proto only refers to them."""
     graph = lower(model.copy().graphs[0], model.extra["opset"])
     name_uniquely(Model([graph]))
     proto: ModelProto = ModelProto.FromString(model.extra["header"])
@@ -29,7 +32,11 @@ def to_proto(model: Model) -> ModelProto:
     target.input.extend(write_type(tensor.name, tensor) for tensor in graph.inputs)
     target.output.extend(write_type(tensor.name, tensor) for tensor in graph.outputs)
     for tensor in graph.tensors():
-        if tensor.is_constant:
+        if tensor.is_constant and outside is not None and may_stay_outside(tensor.dtype, tensor.shape):
+            declare_constant(constant := target.initializer.add(), tensor.name, tensor)
+            refer_outside(constant, location="unsaved.data")
+            outside[tensor.name] = tensor.values
+        elif tensor.is_constant:
             write_constant(target.initializer.add(), tensor.name, tensor)
     node_names: set[str] = set()
     for op in graph.ops:
