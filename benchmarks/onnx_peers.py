@@ -1,4 +1,4 @@
-"""Measure qtools beside ONNX Runtime's `quantize_static` on two models, and write reports/onnx.md.
+"""Measure qtools beside ONNX Runtime's `quantize_static` on two models, and write the first part of reports/onnx.md.
 
 Run: python benchmarks/onnx_peers.py CASES EFFICIENTNET.onnx [--cache FOLDER]. CASES holds the folders
 efficientnet_lite0 and minilm, each with calib.npz and eval.npz. It needs huggingface_hub and sympy.
@@ -17,6 +17,7 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 from huggingface_hub import hf_hub_download
+from onnx_weights import HEADING
 from onnxruntime.quantization import CalibrationDataReader, CalibrationMethod, QuantType, quantize_static
 from onnxruntime.quantization.shape_inference import quant_pre_process
 
@@ -43,6 +44,7 @@ uint8. SQNR is against the float model on separate evaluation samples, in a defa
 how often the largest logit is the float model's. Layers are the convolutions and matrix products in the graph that
 ONNX Runtime runs after its optimizations. Time is the median CPU time for one sample. On x86 without VNNI the kernels
 for int8 weights saturate, so the int8 rows depend on the processor. Every file passes `onnx.checker`.
+qtools has `--onnx-weights uint8`, like the peer's best rows; [the second part](#onnx-forms-of-weights) has its default.
 
 The peer's histogram methods read the samples in runs of 10, to bound their memory. In the transformer, qtools' float
 layers are the small products that hold the loudest 1 in 64 channels of a layer; all 48 of the model's own are integer.
@@ -147,8 +149,8 @@ def section(title: str, model: Path, case: Path, cache: Path, scopes: dict[str, 
         else:
             rows.append(f"| {name} | fails ({content}) |" + " |" * (3 + is_classifier))
     best_peer = max(scores.values())
-    measure("qtools `--effort fast`", calibrate(model, calibration, effort="fast").model)
-    measure("**qtools**", calibrate(model, calibration).model)
+    measure("qtools `--effort fast`", calibrate(model, calibration, effort="fast", onnx_weights="uint8").model)
+    measure("**qtools**", calibrate(model, calibration, onnx_weights="uint8").model)
     columns = ["Tool", "SQNR (dB)", *["Agreement"] * is_classifier, "Integer layers", "MB", "ms"]
     return "\n".join(
         [
@@ -185,6 +187,7 @@ def main() -> None:
         section("EfficientNet-Lite0", args.efficientnet, args.cases / "efficientnet_lite0", args.cache, everything),
         section("Xenova/all-MiniLM-L6-v2", minilm, args.cases / "minilm", args.cache, matrices),
     ]
+    parts.append("".join(REPORT.read_text().partition(HEADING)[1:]))
     write_atomically(REPORT, "\n".join(parts))
 
 

@@ -108,6 +108,7 @@ def _tensor_faults(tensor: Tensor) -> Iterator[str]:
     if tensor.is_quantized and (quantization := tensor.quantization):
         count, axis = quantization.scale.size, quantization.axis
         sizes = tensor.shape if len(tensor.shape) == 1 else tensor.shape[axis : axis + 1] if axis >= 0 else ()
+        sizes = (tensor.size // quantization.block,) if quantization.block else sizes
         if quantization.zero_point.size not in (1, count) or (count > 1 and count not in sizes):
             yield "has the wrong number of scales or zero points"
 
