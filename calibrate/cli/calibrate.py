@@ -16,6 +16,7 @@ from calibrate.pipeline import calibrate
 from calibrate.result import refuse_source_name
 from qtools.errors import InputError, import_extra
 from qtools.files import check_writable, write_atomically
+from qtools.formats import data_files
 from qtools.text import printable
 
 
@@ -53,6 +54,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--block", type=int, metavar="N", help="for int4: a scale for every N weights of a row, such as 32")
     add("--per-tensor", action="store_true", help="one weight scale for each tensor, for older runtimes")
     add("--dense-scales", choices=CHOICES["dense_scales"], help="for dense layers alone (default for tflm: per-tensor)")
+    add(
+        "--onnx-weights",
+        choices=CHOICES["onnx_weights"],
+        help="default: int8, limited so that no CPU saturates; int8-full needs VNNI or Arm; uint8 is slower",
+    )
     add("--strip-names", action="store_true", help="drop the names of all tensors but the inputs and outputs")
     add("--io", choices=CHOICES["io"], help="type of inputs and outputs (default: float32 for litert, else integer)")
     add("--strict", action="store_true", help="fail if any operator stays float")
@@ -80,6 +86,7 @@ def run(args: argparse.Namespace) -> int:
     ending = "recorded" if args.record_only else args.activations or "int8"
     output = args.output or args.model.parent / f"{args.model.stem}_{ending}{args.model.suffix}"
     inputs = [args.model, args.data, args.eval_data, args.recipe, args.statistics, args.tokenizer, args.class_names]
+    inputs += data_files(args.model)
     written = [
         path for path in (output, args.report, args.save_recipe, args.save_statistics, args.save_compiled) if path
     ]
