@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from calibrate.check import kernels, layers, limits, portability
+from calibrate.check import floating, kernels, layers, limits, portability
 from calibrate.check.faults import CALIBRATE_AGAIN, NOTE, Fault, Faults
 from calibrate.check.recurrent import recurrent_faults
 from calibrate.check.sharing import sharing_faults
@@ -68,7 +68,7 @@ def lint(content: bytes, target: str) -> list[Finding]:
     if model.format != "tflite":
         caution = portability.onnx_caution(model) if model.format == "onnx" else ""
         raise InputError(f"Only .tflite models run on these targets, and this is a .{model.format} model.{caution}")
-    if not any(tensor.is_quantized for tensor in model.tensors()):
+    if not any(t.is_quantized or (t.is_constant and t.dtype == "float16") for t in model.tensors()):
         raise InputError(f"The model has no quantized tensor, so there is nothing to check. {CALIBRATE_AGAIN}")
     places = {
         item: (number, index)
@@ -130,7 +130,9 @@ def _faults(model: Model, content: bytes, target: Target) -> Iterator[tuple[Op |
 def _operator_faults(site: Site) -> Faults:
     yield from kernels.conversion_faults(site)
     yield from kernels.vela_faults(site)
-    if site.precision is None:
+    yield from floating.block_faults(site)
+    yield from floating.float_activation_faults(site)
+    if site.precision is None or any(map(floating.block_of, site.op.operands)):
         return
     yield from kernels.kernel_faults(site)
     yield from kernels.operand_faults(site)

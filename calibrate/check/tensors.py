@@ -20,6 +20,10 @@ def tensor_faults(tensor: Tensor, producer: Op | None) -> Faults:
     if not (tensor.is_quantized and tensor.quantization):
         return
     scales, zeros, axis = tensor.quantization.scale, zero_points(tensor), tensor.quantization.axis
+    if tensor.quantization.block:  # its shape was checked as it was read, and a negative scale is valid
+        if not np.isfinite(scales).all():
+            yield Fault("scale", "A scale of its blocks is not finite.", "Give it a finite scale.", SILENT, None)
+        return
     if len(scales) != len(zeros):
         problem = f"It has {len(scales)} scales but {len(zeros)} zero points."
         yield Fault("vector-lengths", problem, "Give one zero point for each scale.", REJECTED, None)

@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from calibrate.check import lint, load
 from calibrate.params.file import Parameters, fingerprint, parameters_text, quantized_tensors, read_parameters
 from calibrate.params.original import quantize_original
 from calibrate.params.recode import recode, same_encoding
 from calibrate.targets import target_for
+from calibrate.targets.releases import with_runtime_version
 from qtools.errors import InputError
 from qtools.formats import read_model, write_model
 from qtools.graph import Model, Quantization, Tensor
@@ -33,9 +36,16 @@ def import_parameters(content: bytes, parameters: Parameters, target: str = "lit
             return Imported(content, 0, [])
         known = lint(content, target)
         changed, warnings = len(edits), recode(model, table, edits, {})
+    elif all(entry.made_by == "constant" for entry in parameters.entries):
+        raise InputError(
+            f"{parameters.source} is for a model with float activations, whose weights its scales alone do not give "
+            "back. Import it into the quantized model, or run `qtools calibrate --activations dynamic`, which needs "
+            "no data."
+        )
     else:
         changed = len(parameters.entries)
         model, warnings = quantize_original(model, parameters, table)
+        model = with_runtime_version(model)
     result = write_model(model)
     old = {(finding.rule, finding.kind, finding.name) for finding in known if finding.is_fault}
     faults = [f for f in lint(result, target) if f.is_fault and (f.rule, f.kind, f.name) not in old]
@@ -58,8 +68,20 @@ def _edits(model: Model, parameters: Parameters) -> dict[Tensor, Quantization]:
                 f"{parameters.source} is for another model: this one has no {entry.dtype} tensor {entry.name!r} of "
                 f"shape {list(entry.shape)} at index {entry.place[1]}. {again}"
             )
-        if not same_encoding(entry.quantization, tensor.quantization):
+        if tensor.quantization.block or entry.quantization.block:
+            if not _same_blocks(entry.quantization, tensor.quantization):
+                raise InputError(
+                    f"{parameters.source} changes the blocks of {entry.name!r}, and weights in blocks cannot be "
+                    "encoded again from their few bits. Leave that line as it is, or choose its form in a --recipe."
+                )
+        elif not same_encoding(entry.quantization, tensor.quantization):
             edits[tensor] = entry.quantization
     if parameters.fingerprint != fingerprint(model):
         raise InputError(f"{parameters.source} is for another model: its operators or weights differ. {again}")
     return edits
+
+
+def _same_blocks(given: Quantization, own: Quantization) -> bool:
+    with np.errstate(over="ignore"):
+        scales = given.scale.astype(own.scale.dtype)
+    return given.block == own.block and not given.zero_point.any() and np.array_equal(scales, own.scale.ravel())

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from qtools.dtypes import BITS, integer_limits
+from qtools.dtypes import BITS, Array, integer_limits
 from qtools.errors import InputError
 from qtools.files import PathLike
 from qtools.graph import Model, Quantization, Tensor
@@ -74,16 +74,26 @@ def parameters_text(model: Model) -> str:
             "shape": tensor.shape,
             "made_by": makers.get(tensor, "constant" if tensor.is_constant else "state"),
             "axis": tensor.quantization.axis,
-            "scale": [float(f"{scale:.9g}") for scale in tensor.quantization.scale.tolist()],  # 9 digits are exact
+            **({"block": tensor.quantization.block} if tensor.quantization.block else {}),
+            "scale": _shortest(tensor.quantization.scale),
             "zero_point": tensor.quantization.zero_point.tolist(),
         }
         if not np.isfinite(tensor.quantization.scale).all():
             raise InputError(f"Tensor {tensor.name!r} has a scale that is not finite. See `qtools check`.")
         rows.append("  " + json.dumps(row))
+    if not rows and any(tensor.dtype == "float16" for tensor in model.tensors()):
+        raise InputError("The model's weights are float16, which has no scales, so there is nothing to export.")
     if not rows:
         raise InputError("The model has no quantized tensor. Export from the result of `qtools calibrate`.")
     head = json.dumps({"format": FORMAT, "version": VERSION, "model": fingerprint(model)})
     return f'{head[:-1]}, "tensors": [\n' + ",\n".join(rows) + "\n]}\n"
+
+
+def _shortest(scales: Array) -> list[float]:
+    """With the digits that are exact for their type. Blocks have millions of scales, and few distinct ones."""
+    distinct, places = np.unique(scales.ravel(), return_inverse=True)
+    digits = 5 if scales.dtype == np.float16 else 9
+    return list(np.array([float(f"{scale:.{digits}g}") for scale in distinct.tolist()], object)[places])
 
 
 def read_parameters(path: PathLike) -> Parameters:
@@ -116,17 +126,20 @@ def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _entry(row: dict[str, Any], place: str) -> Entry:
-    if odd := sorted(row.keys() ^ {*_FIELDS, "scale", "zero_point"}):
+    if odd := sorted((row.keys() - {"block"}) ^ {*_FIELDS, "scale", "zero_point"}):
         raise InputError(f"{place}: {odd[0]!r} is {'unknown' if odd[0] in row else 'missing'}. Edit only the values.")
     for key, kind in _FIELDS.items():
         if type(row[key]) is not kind or (key == "type" and row[key] not in BITS):
             raise InputError(f"{place}: {key} cannot be {row[key]!r}. Edit only `scale` and `zero_point`.")
     scales, zeros = (value if isinstance(value, list) else [value] for value in (row["scale"], row["zero_point"]))
-    if not scales or not all(type(scale) in (int, float) and 0 <= scale <= _LARGEST_SCALE for scale in scales):
+    if type(block := row.get("block", 0)) is not int or block < 0:
+        raise InputError(f"{place}: block cannot be {block!r}. Edit only `scale` and `zero_point`.")
+    lowest = -_LARGEST_SCALE if block else 0
+    if not scales or not all(type(scale) in (int, float) and lowest <= scale <= _LARGEST_SCALE for scale in scales):
         raise InputError(f"{place}: each scale must be a positive number that fits float32, without quotes.")
     least, most = integer_limits(row["type"])
     if not all(type(zero) in (int, float) and least <= zero <= most and zero == int(zero) for zero in zeros):
         raise InputError(f"{place}: each zero point must be a whole number from {least} to {most}, without quotes.")
-    quantization = Quantization(np.array(scales, np.float32), np.array(zeros, np.int64), row["axis"])
+    quantization = Quantization(np.array(scales, np.float32), np.array(zeros, np.int64), row["axis"], block=block)
     where = row["subgraph"], row["index"]
     return Entry(where, row["name"], row["type"], tuple(row["shape"]), row["made_by"], quantization)

@@ -89,6 +89,10 @@ def _spread(tensor: Tensor) -> tuple[Array, Array]:
 def _encode(tensor: Tensor, values: Array) -> int:
     scale, zero_point = _spread(tensor)
     is_symmetric = not zero_point.any() and not tensor.dtype.startswith("u")
-    stored = affine.quantize(values, np.where(scale > 0, scale, 1), zero_point, tensor.dtype, narrow_range=is_symmetric)
+    # Beside float activations, weights of a few bits use their lowest level too.
+    is_narrow = is_symmetric and not (
+        dtypes.BITS[tensor.dtype] < 8 and tensor.values.min() == dtypes.integer_limits(tensor.dtype)[0]
+    )
+    stored = affine.quantize(values, np.where(scale > 0, scale, 1), zero_point, tensor.dtype, narrow_range=is_narrow)
     tensor.data = dtypes.encode(np.asarray(stored), tensor.dtype)
     return clipped_count(tensor, values)

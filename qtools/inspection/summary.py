@@ -6,6 +6,7 @@ from typing import Any
 
 from qtools.graph import Graph, Model, Tensor
 from qtools.inspection.listings import tensor_bytes, tensor_indices
+from qtools.inspection.weights import weight_forms
 
 
 def summarize(model: Model) -> dict[str, Any]:
@@ -31,6 +32,7 @@ def summarize(model: Model) -> dict[str, Any]:
         "operator_counts": dict(Counter(op.label for op in model.ops()).most_common()),
         "constant_bytes": by_type.total(),
         "constant_bytes_by_type": dict(by_type.most_common()),
+        "weights": weight_forms(model),
         "metadata": [name for name, _ in model.metadata],
         "attached_files": list(model.attached_files),
     }

@@ -8,7 +8,7 @@ import numpy as np
 
 from qtools.inspection.listings import Row
 from qtools.inspection.plain import to_plain
-from qtools.text import columns, printable, shorten
+from qtools.text import columns, counted, printable, shorten
 
 _SHOWN_AT_EACH_END = 3
 _LONGEST_WHOLE_VECTOR = 8
@@ -35,6 +35,7 @@ def render_summary(summary: dict[str, Any]) -> str:
         ]
         lines.append(columns(keys, "  "))
     lines += ["", "Operators", columns(summary["operator_counts"].items(), "  ") or "  none"]
+    lines += ["", "Weights", columns(map(_form, summary["weights"]), "  ")] if summary["weights"] else []
     lines += ["", f"Constants: {summary['constant_bytes']:,} bytes"]
     lines += [f"  {dtype}: {size:,}" for dtype, size in summary["constant_bytes_by_type"].items()]
     for title, key in ("Metadata", "metadata"), ("Attached files", "attached_files"):
@@ -51,6 +52,12 @@ def render_listing(name: str, rows: list[Row], full: bool) -> str:
         cells = (["-" if value is None else _show(value, full) for value in row.values()] for row in rows)
         body = columns([list(rows[0]), *cells], "  ")
     return f"{name.capitalize()}\n{body}"
+
+
+def _form(row: Row) -> list[str]:
+    scales = f"blocks of {row['block']}" if row["block"] else f"per {row['scales']}" if row["scales"] else ""
+    use = row["use"] if row["use"] in ("dequantized", "looked up") else f"{row['use']} activations"
+    return [row["type"], scales, use, counted(row["tensors"], "tensor"), f"{row['values']:,} values"]
 
 
 def _end(side: str, end: Row) -> list[str]:
