@@ -36,7 +36,11 @@ def format_summary(summary: dict[str, Any]) -> str:
         lines += [
             "",
             *([describe_language(language)] if (language := summary["language"]) else map(_task, summary["task"])),
-            *[f"SQNR against the float model: {summary['sqnr_db']:.1f} dB, and very likely at least {low:.1f}." for low in [summary["sqnr_low_db"]] if low is not None],
+            *[
+                f"SQNR against the float model: {summary['sqnr_db']:.1f} dB, and very likely at least {low:.1f}."
+                for low in [summary["sqnr_low_db"]]
+                if low is not None
+            ],
             f"Calibrated on {counted(samples['calibrated'], 'sample')}, and measured on {samples['measured']} {kind}.",
         ]
     if both := summary["refinement"]:
@@ -98,6 +102,7 @@ def _ends(summary: dict[str, Any]) -> list[tuple[object, ...]]:
         )
         for side in ("input", "output")
         for end in summary[side + "s"]
+        if not summary["language"] or end.get("sqnr_db") is not None or end["type"] not in ("float32", "int32")
     ]
 
 

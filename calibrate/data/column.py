@@ -94,7 +94,7 @@ class Column:
                 values = (values - self.scaling[0]) / self.scaling[1]
             elif item.encoding is not None and raw.dtype == item.stored_dtype:
                 values = (values - item.encoding[1]) * item.encoding[0]
-            if item.dtype.kind == "f" and np.isfinite(values).all():
+            if item.dtype.kind == "f" and (values < np.inf if item.is_mask else np.isfinite(values)).all():
                 return np.asarray(values, order="C")
             if item.dtype.kind != "f" and (raw.dtype == item.dtype or np.array_equal(values, raw)):
                 return values

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,26 @@ import numpy as np
 from calibrate.data.limits import MAX_RANK, MAX_SAMPLE_BYTES
 from calibrate.data.stored import Shape, Shaped
 from qtools.errors import InputError
-from qtools.graph import Model, Tensor
+from qtools.graph import Graph, Model, Tensor
 from qtools.text import printable
 
 Pieces = tuple[int, Shape]  # how many, and the shape of each with the input's rank
 _NUMERIC = "biuf"
+_PASS_A_MASK = (
+    "add",
+    "reshape",
+    "expand",
+    "squeeze",
+    "unsqueeze",
+    "broadcast",
+    "tile",
+    "concat",
+    "slice",
+    "strided",
+    "transpose",
+    "maximum",
+    "select",
+)
 
 
 @dataclass(frozen=True)
@@ -27,6 +42,7 @@ class Input:
     stored_dtype: np.dtype[Any]
     encoding: tuple[float, int] | None  # scale and zero point, if it is quantized
     optional: bool
+    is_mask: bool = False  # it is added to attention scores, so -inf is ordinary
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -125,8 +141,21 @@ def entries_of(model: Model, optional: Collection[str]) -> list[Entry]:
     for signature in model.entry_points():
         names = {tensor: name for name, tensor in signature.inputs.items()}
         inputs = [_input(names.get(t, t.name), t, t.name in optional) for t in model.graphs[signature.graph].inputs]
+        masks = _masks(model.graphs[signature.graph])
+        inputs = [replace(item, is_mask=item.tensor in masks) for item in inputs]
         entries.append(Entry(signature.key, signature.graph, tuple(inputs)))
     return entries
+
+
+def _masks(graph: Graph) -> set[str]:
+    """The tensors that reach a softmax through sums and moves alone, or an operator that holds a whole attention."""
+    found: set[str] = set()
+    for op in reversed(graph.ops):
+        kind = op.kind.lower()
+        passes = kind.startswith(_PASS_A_MASK) and any(tensor.name in found for tensor in op.outputs)
+        if passes or kind.endswith("softmax") or "attention" in f"{kind}{op.options.get('name')}":
+            found.update(tensor.name for tensor in op.operands)
+    return found
 
 
 def is_numeric(array: Shaped) -> bool:

@@ -76,6 +76,10 @@ def _describe(context: Context, corrupt: Mapping[int, float]) -> str:
 
 def _start(samples: Samples) -> Callable[[Shard], list[list[float]]]:
     return lambda shard: [
-        [float(max(-x.min(initial=0), x.max(initial=0))) for x in sample.feed.values() if x.dtype.kind == "f"]
+        [
+            float(max(-x.min(initial=0, where=x > -np.inf), x.max(initial=0)))
+            for x in sample.feed.values()
+            if x.dtype.kind == "f"
+        ]
         for sample in samples.read(shard)
     ]

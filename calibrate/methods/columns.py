@@ -43,6 +43,11 @@ class Columns:
     def reach(self) -> Array:
         return np.asarray(np.maximum(-self.low, self.high))
 
+    def worst(self) -> float:
+        """The lowest SQNR in dB of a column that has any signal."""
+        signal, noise = self.sums[:2, self.sums[0] > 0]
+        return float(10 * np.log10((signal / (noise + 1e-20 * signal)).min(initial=1e20)))
+
     def dwarfed(self) -> dict[int, float]:
         """The SQNR in dB of each column that is far smaller than another. Small probabilities are just unlikely."""
         signal, noise, live, count = self.sums

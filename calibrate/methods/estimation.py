@@ -34,7 +34,9 @@ def from_outputs(powers: Array, calibrated: float) -> Estimate:
     return Estimate(noise / signal, noise / signal * margin, powers[:, 1])
 
 
-def through_softmax(powers: Array, wanted: Array, errors: Array, others: Array, step: float, calibrated: float) -> Estimate | None:
+def through_softmax(
+    powers: Array, wanted: Array, errors: Array, others: Array, step: float, calibrated: float
+) -> Estimate | None:
     """A classifier's error lies in the few samples that it is unsure of, but the noise on its logits is steady.
 
     That noise is the `errors` [samples, rows, classes], NaN where unknown. It is carried through the softmax on

@@ -50,7 +50,9 @@ def judge_on(candidate: Candidate, reference: Reference) -> Judgement:
     found = {label: from_outputs(pairs, calibrated) for label, pairs in measured.powers.items()}
     # The user's own evaluation data speaks for itself.
     heads = softmax_outputs(candidate.model, context.table) if reference.samples is context.samples else {}
-    heads = {label: head for label, head in heads.items() if head[1].name in candidate.statistics.logits and label in found}
+    heads = {
+        label: head for label, head in heads.items() if head[1].name in candidate.statistics.logits and label in found
+    }
     noisy = _logits(candidate, reference, {logits.name for _, logits in heads.values()}) if heads else {}
     for label, (op, logits) in heads.items():
         width, others = op.input(0).shape[-1], candidate.statistics.logits[logits.name]
@@ -60,10 +62,14 @@ def judge_on(candidate: Candidate, reference: Reference) -> Judgement:
             continue
         wanted, given = np.log(np.maximum(np.nan_to_num(exact), _LEAST_PROBABILITY)), np.array(got)
         before, after = (candidate.plan.made_as.get(tensor, FLOATING) for tensor in (logits, op.outputs[0]))
-        lowest = encoded_range(before.quantization, before.dtype)[0] + before.scale / 2 if before.quantization else -np.inf
+        lowest = (
+            encoded_range(before.quantization, before.dtype)[0] + before.scale / 2 if before.quantization else -np.inf
+        )
         counts = (given > lowest) & (np.array(exact) > _LEAST_PROBABILITY)  # a logit below the range no longer does
         errors = np.where(counts, given - wanted, np.nan)
-        carried = through_softmax(measured.powers[label], wanted, errors, others.reshape(-1, width), after.scale, calibrated)
+        carried = through_softmax(
+            measured.powers[label], wanted, errors, others.reshape(-1, width), after.scale, calibrated
+        )
         found[label] = carried or found[label]
     return Judgement(measured, found)
 

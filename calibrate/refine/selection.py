@@ -1,13 +1,13 @@
 """The one place where the baseline and the refined candidate are compared."""
 
-from calibrate.methods.estimation import is_clearly_better
-from calibrate.refine.estimating import judge_on
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from calibrate.candidate import Candidate
 from calibrate.context import Caution
 from calibrate.load import Loaded
+from calibrate.methods.estimation import is_clearly_better
+from calibrate.refine.estimating import judge_on
 from calibrate.refine.fitting import fit_layers
 from calibrate.runtime import RuntimeFailure
 

@@ -1,6 +1,5 @@
 """Run models on the real runtime, in child processes, and measure them against the float model's outputs."""
 
-from calibrate.methods.answers import compare_rows
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,6 +8,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from calibrate.data import Samples
+from calibrate.methods.answers import compare_rows
 from calibrate.methods.columns import Columns
 from calibrate.methods.predictions import compare_predictions, language_figures
 from calibrate.runtime import RuntimeFailure

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from calibrate.refine.estimating import judge_on
-from calibrate.summary.accuracy import doubts, task_figures
 from dataclasses import asdict, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -17,11 +15,13 @@ from calibrate.load import Loaded
 from calibrate.plan import Plan
 from calibrate.plan.records import op_name
 from calibrate.recipe import recipe_text
+from calibrate.refine.estimating import judge_on
 from calibrate.refine.selection import Selection
 from calibrate.result import Result
 from calibrate.rules.rule import FLOAT, INT8
 from calibrate.runtime import RuntimeFailure
 from calibrate.runtime.reference import POOR_DB, Reference
+from calibrate.summary.accuracy import doubts, task_figures
 from calibrate.summary.deployment import UNKNOWN, deployment, deployment_warnings
 from calibrate.summary.interface import interface_remarks
 from calibrate.summary.size import size_remarks

@@ -20,7 +20,12 @@ def task_figures(candidate: Candidate, judgement: Judgement) -> list[dict[str, A
     classifiers, rows = softmax_outputs(model, table), list[dict[str, Any]]()
     makers = {tensor.name: op for op in model.ops() for tensor in op.outputs}
     for label, name in (pair for labels in output_labels(model).values() for pair in labels.items()):
-        if label not in measured.likeness or name not in makers or name in candidate.scheme.feedback or measured.language:
+        if (
+            label not in measured.likeness
+            or name not in makers
+            or name in candidate.scheme.feedback
+            or measured.language
+        ):
             continue
         op, (agreement, cosine) = makers[name], measured.likeness[label].tolist()
         width = op.outputs[0].shape[-1]

@@ -58,7 +58,7 @@ def test_the_same_inputs_give_the_same_bytes_however_the_work_is_spread(effort):
     with ThreadPoolExecutor(2) as executor:
         for options in ({"jobs": 3}, {"executor": executor}):
             again = calibrate(model, data, effort=effort, **options)
-            assert (again.model, again.summary) == (first.model, first.summary)
+            assert (again.model, again.summary | {"speed": None}) == (first.model, first.summary | {"speed": None})
 
 
 def test_every_way_to_pass_the_data_gives_the_same_bytes(tmp_path):

@@ -41,23 +41,46 @@ def raised(result):
 
 def test_only_the_weak_spot_is_raised():
     b, content = chain()
-    result = run(b, content, min_sqnr=28)
+    result = run(b, content, min_sqnr=28, strict=True)
     assert raised(result) == dict.fromkeys(["weak/up", "weak/move", "weak/down"], "int16")
     assert result.goal_met and worst_sqnr(content, result.model, b.samples(200)) >= 28
-    assert "% of the int8 error" in result.summary["exceptions"][0]["reason"]
+    assert "% of the error" in result.summary["exceptions"][0]["reason"]
     assert sum(op.kind == "QUANTIZE" for op in read_model(result.model).ops()) == 3  # in, up and down
+
+
+def slow_in_int16():
+    b = Builder()
+    x = b.conv(b.conv(b.input("x", (1, 16, 16, 16)), 32, activation=1), 32, activation=1)
+    return b, b.bytes(b.op("SOFTMAX", [b.dense(b.op("MEAN", [x, [1, 2]], (1, 32)), 4)], beta=1.0))
+
+
+def test_litert_meets_a_goal_without_its_slow_int16_kernels():
+    b, content = slow_in_int16()
+    result = run(b, content, min_sqnr=46)
+    assert result.goal_met and "int16" not in result.summary["operators"]
+    assert worst_sqnr(content, result.model, b.samples(100)) >= 46
+
+
+@pytest.mark.parametrize("target", ["tflm", "ethos-u"])
+def test_a_microcontroller_takes_int16_throughout_before_any_float(target, tmp_path):
+    b, content = slow_in_int16()
+    data = b.samples(64)
+    result = calibrate(content, data, effort="fast", target=target, min_sqnr=48)
+    assert result.goal_met and set(result.summary["operators"]) == {"int16"}
+    (tmp_path / "saved.toml").write_text(result.recipe)
+    assert calibrate(content, data, effort="fast", target=target, recipe=tmp_path / "saved.toml").model == result.model
 
 
 def test_a_goal_that_int8_meets_changes_nothing():
     assert run(*chain(), min_sqnr=3).model == run(*chain()).model
 
 
-def test_float_only_where_int16_is_not_enough():
+def test_float_weights_only_where_int8_ones_are_not_enough():
     b = Builder()
     x = b.dense(b.input("x", (1, WIDTH)), WIDTH, weights=np.eye(WIDTH))  # int8 holds these weights exactly
     content = b.bytes(b.dense(turn(b, x, "inexact"), WIDTH, weights=np.eye(WIDTH)))
     result = run(b, content, min_sqnr=60)
-    assert [name for name, precision in raised(result).items() if precision == "float32"] == ["inexact"]
+    assert list(result.operators.weights) == ["int8", "float32", "int8"]
     assert worst_sqnr(content, result.model, b.samples(200)) >= 60
 
 
@@ -87,7 +110,7 @@ def test_a_large_model_is_measured_in_groups(monkeypatch):
     for index in range(24):
         x = weak_spot(b, x, "weak") if index == 15 else turn(b, x)
     content = b.bytes(x)
-    result = run(b, content, min_sqnr=14)
+    result = run(b, content, min_sqnr=14, strict=True)
     assert set(raised(result)) == {"weak/up", "weak/move", "weak/down"}
 
 
