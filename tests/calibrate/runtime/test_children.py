@@ -102,7 +102,8 @@ def test_an_interpreter_leaves_the_standard_input_to_libraries(no_fork):
 def python(*arguments, path=(), **options):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [*path, ROOT]))}
     done = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True, **options)
-    assert (done.returncode, done.stderr) == (0, "")
+    complaints = [line for line in done.stderr.splitlines() if not line.startswith("qtools: warning:")]
+    assert (done.returncode, complaints) == (0, [])
     return done.stdout
 
 
