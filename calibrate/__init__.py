@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from calibrate.bundled import example
+    from calibrate.comparing import compare
     from calibrate.export import Exported, export_c
     from calibrate.pipeline import calibrate
-    from calibrate.report import Finding, Report, compare
+    from calibrate.report import Finding, Report
     from calibrate.result import Result
 
 __all__ = ["Exported", "Finding", "Report", "Result", "calibrate", "compare", "example", "export_c"]
@@ -16,7 +17,7 @@ __all__ = ["Exported", "Finding", "Report", "Result", "calibrate", "compare", "e
 _HOMES = {
     "Finding": "report",
     "Report": "report",
-    "compare": "report",
+    "compare": "comparing",
     "Result": "result",
     "calibrate": "pipeline",
     "example": "bundled",

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
     from calibrate.data import DataSource
     from qtools.files import PathLike
+    from qtools.formats import ModelSource
 
 STEPS = ("outliers", "clipping", "pooling", "duplication", "equalization", "rounding", "correction", "widening")
 STEPS_BY_EFFORT = {"fast": (), "default": STEPS, "max": STEPS}
@@ -73,7 +74,8 @@ class Options:
     input_shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     feedback: Mapping[str, str] = field(default_factory=dict)
     split_outputs: bool = False
-    tokenizer: PathLike | None = None
+    section: str | None = None
+    tokenizer: ModelSource | None = None
     samples: int | None = None
     mean: Sequence[float] | float | None = None
     std: Sequence[float] | float | None = None

@@ -1,6 +1,8 @@
 """The whole order of work."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import partial
 
 from calibrate.candidate import Candidate, Step
 from calibrate.data import DataSource
@@ -18,6 +20,7 @@ from calibrate.refine.selection import select
 from calibrate.refine.widening import widen
 from calibrate.result import Result
 from calibrate.summary import refuse_float_operators, summarize, summarize_recording
+from calibrate.summary.bundles import Run, through_bundle
 from calibrate.summary.keywords import takes_keywords_of
 from qtools.formats import ModelSource
 
@@ -44,7 +47,12 @@ def calibrate(model: ModelSource, data: DataSource | None, options: Options) -> 
 
     Raises `qtools.InputError` for wrong input, and `qtools.QtoolsError` if no working model could be made.
     """
-    loaded = load(model, data, options)
+    return through_bundle(partial(run, rerun=run), model, data, options)
+
+
+def run(model: ModelSource, data: DataSource | None, options: Options, rerun: Run | None = None) -> Result:
+    """With `rerun`, the advice on a poor result and in its report is tried before it is given."""
+    loaded = replace(load(model, data, options), rerun=rerun and partial(rerun, model), data=data)
     baseline = make_baseline(loaded)
     if options.record_only:
         return summarize_recording(loaded, check_recipe(baseline))

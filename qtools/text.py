@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
@@ -18,6 +20,22 @@ def shorten(text: str, width: int = 60) -> str:
     """Keep both ends of a long name: converters join many names with ';', and either end may be the telling one."""
     half = (width - 3) // 2
     return text if len(text) <= width else f"{text[:half]}...{text[-half:]}"
+
+
+def shorten_apart(names: Iterable[str], width: int = 60) -> dict[str, str]:
+    """As `shorten`, but names that it would make alike show the place where they differ."""
+    short = {name: shorten(name, width) for name in names}
+    for _ in range(3):  # the names that share one difference may share the next
+        alike: dict[str, list[str]] = {}
+        for name, shown in short.items():
+            alike.setdefault(shown, []).append(name)
+        for group in (group for group in alike.values() if group[1:]):
+            start = max(len(os.path.commonprefix(group)) - width // 2, 0)  # noqa: RUF071
+            for name in group:
+                end = start + width - 6
+                short[name] = "..." * bool(start) + name[start:end] + "..." * (end < len(name))
+    counts = Counter(short.values())
+    return {name: shown if counts[shown] == 1 else name for name, shown in short.items()}
 
 
 def counted(count: int, noun: str) -> str:

@@ -96,6 +96,8 @@ def load(content: bytes, target: str) -> tuple[list[Finding], list[str]]:
             return [], list(workers.stream(partial(_load_on_litert, content), 1, "Loading"))
         verified = TARGETS[target].verify(content, workers)
     except QtoolsError as failure:
+        if isinstance(failure, RuntimeCrash):
+            failure.unless_killed()
         said = str(failure).rstrip(".")
         fix = f"Mend any other finding first. {CALIBRATE_AGAIN}"
         effect = ABORTS if isinstance(failure, RuntimeCrash) else REJECTED

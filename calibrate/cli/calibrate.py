@@ -18,9 +18,10 @@ from qtools.text import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, help="a .tflite, .circle or .onnx file")
+    parser.add_argument("model", type=Path, help="a .tflite, .litertlm, .circle or .onnx file")
     parser.add_argument("data", type=Path, nargs="?", help=".npz, .npy, HDF5, CSV, or a folder or list of files")
     parser.add_argument("-o", "--output", type=Path, help="default: MODEL_int8 beside the model")
+    parser.add_argument("--section", metavar="NAME", help="of a .litertlm: this model, in place of prefill_decode")
     parser.add_argument("--json", action="store_true", help="print the summary as JSON")
 
     add = parser.add_argument_group("accuracy").add_argument

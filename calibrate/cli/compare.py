@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 from calibrate.cli.flags import add_data_flags, executor_for
+from calibrate.comparing import compare
 from calibrate.data import READING_KEYWORDS
-from calibrate.report import compare
 from calibrate.report.record import check_report_path
 from qtools.errors import InputError
 from qtools.text import printable
@@ -20,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--report", type=Path, metavar="FILE.html", help="write the full report (or .json, .csv)")
     parser.add_argument("--csv", type=Path, metavar="FILE.csv", help="write every table as CSV")
     parser.add_argument("--json", action="store_true", help="print the whole report as JSON")
+    parser.add_argument("--no-trials", dest="try_fixes", action="store_false", help="give fixes without trying them")
     add_data_flags(parser)
 
 
@@ -29,8 +30,8 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(f"--csv was given {args.csv}. End the name with .csv.")
     paths = [path for path in (args.report, args.csv) if path]
     for path in paths:
-        check_report_path(path, [*sources, args.class_names])
-    keywords = {key: getattr(args, key) for key in ("samples", "jobs", *READING_KEYWORDS)}
+        check_report_path(path, [*sources, args.class_names, args.tokenizer])
+    keywords = {key: getattr(args, key) for key in ("samples", "jobs", "tokenizer", "try_fixes", *READING_KEYWORDS)}
     with executor_for(args.scheduler) as executor:
         report = compare(*sources, executor=executor, progress=sys.stderr.isatty(), **keywords)
     for path in paths:

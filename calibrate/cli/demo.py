@@ -6,8 +6,8 @@ from pathlib import Path
 
 from calibrate.bundled import example
 from calibrate.cli.summary import format_summary
+from calibrate.comparing import compare
 from calibrate.pipeline import calibrate
-from calibrate.report import compare
 from qtools.files import check_writable
 
 

@@ -6,7 +6,7 @@ import sys
 from calibrate.options import CHOICES
 from calibrate.params import import_parameters, parameters_text, read_parameters
 from qtools.files import check_writable, write_atomically
-from qtools.formats import read_content, read_model
+from qtools.formats import read_bundle, read_content, read_model
 from qtools.text import printable
 
 
@@ -30,7 +30,10 @@ def run(args: argparse.Namespace) -> int:
     inputs = [args.model, args.parameters]
     check_writable(args.output, inputs)
     imported = import_parameters(read_content(args.model), read_parameters(args.parameters), args.target)
-    write_atomically(args.output, imported.content, inputs)
+    bundle = read_bundle(args.model)
+    write_atomically(
+        args.output, bundle.replacing(bundle.model(), imported.content) if bundle else imported.content, inputs
+    )
     for warning in imported.warnings:
         print("qtools: warning:", printable(warning), file=sys.stderr)
     count = f"{imported.changed or 'no'} tensor{'s' * (imported.changed != 1)}"

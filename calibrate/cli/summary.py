@@ -3,7 +3,7 @@
 from typing import Any
 
 from calibrate.methods.predictions import describe_language
-from qtools.text import columns, counted, printable, shorten
+from qtools.text import columns, counted, printable, shorten, shorten_apart
 
 _NAMES_SHOWN = 3
 
@@ -49,8 +49,9 @@ def _is_integer(summary: dict[str, Any]) -> bool:
 
 def _exceptions(operators: list[dict[str, str]]) -> list[str]:
     alike: dict[tuple[str, str, str], list[str]] = {}
+    short = shorten_apart((op["name"] for op in operators), 40)
     for op in operators:
-        alike.setdefault((op["type"], op["precision"], op["reason"]), []).append(shorten(op["name"], 40))
+        alike.setdefault((op["type"], op["precision"], op["reason"]), []).append(short[op["name"]])
     lines = []
     for (kind, precision, reason), names in alike.items():
         more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""

@@ -2,7 +2,8 @@
 
 import os
 import zipfile
-from collections.abc import Mapping
+import zlib
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -10,12 +11,12 @@ import numpy as np
 from calibrate.data import DataSource
 from qtools.dtypes import Array
 from qtools.errors import InputError, import_extra
-from qtools.files import PathLike
+from qtools.formats import ModelSource, read_bundle
 
 _TEXT = (".txt", ".text", ".md")
 
 
-def read_tokens(source: DataSource, tokenizer: PathLike | None, vocabulary: int) -> Array | None:
+def read_tokens(source: DataSource, tokenizer: ModelSource | None, vocabulary: int) -> Array | None:
     """[passages, length], or [length] for running text. None if the data is something else, such as whole inputs."""
     tokens = _tokenized(source, tokenizer) if tokenizer else _stored(source)
     if tokens is None:
@@ -29,6 +30,12 @@ def read_tokens(source: DataSource, tokenizer: PathLike | None, vocabulary: int)
             f"{vocabulary - 1}. Use the model's own tokenizer."
         )
     return tokens.reshape(-1, tokens.shape[-1]) if tokens.ndim > 1 else tokens.ravel()
+
+
+def own_tokenizer(model: ModelSource, *given: DataSource | None) -> ModelSource | None:
+    """A .litertlm bundle serves as the tokenizer of a text."""
+    is_text = any(isinstance(data, str | os.PathLike) and Path(data).suffix.lower() in _TEXT for data in given)
+    return model if is_text and read_bundle(model) else None
 
 
 def _stored(source: DataSource) -> Array | None:
@@ -48,8 +55,7 @@ def _stored(source: DataSource) -> Array | None:
         return None  # the reader of ordinary data has the words for it
 
 
-def _tokenized(source: DataSource, path: PathLike) -> Array:
-    tokenizers = import_extra("tokenizers", "tokenizers", "--tokenizer")
+def _tokenized(source: DataSource, tokenizer: ModelSource) -> Array:
     if not isinstance(source, str | os.PathLike):
         raise InputError("--tokenizer splits a text file. Give its path as DATA, or leave out --tokenizer.")
     try:
@@ -62,10 +68,31 @@ def _tokenized(source: DataSource, path: PathLike) -> Array:
         ) from None
     if "\0" in text:
         raise InputError(f"{source} is not text in UTF-8. Save it so or, if it holds ids, leave out --tokenizer.")
+    return np.array(_encoder(tokenizer)(text), np.int64)
+
+
+def _encoder(source: ModelSource) -> Callable[[str], list[int]]:
+    path = Path(source) if isinstance(source, str | os.PathLike) else None
+
+    def unreadable(error: Exception) -> InputError:
+        where = path or "in the bundle"
+        return InputError(
+            f"Cannot read the tokenizer {where}: {error}. Give the model's tokenizer.json as --tokenizer."
+        )
+
+    bundle = read_bundle(source) if not path or path.is_file() else None
     try:
-        tokenizer = tokenizers.Tokenizer.from_str(Path(path).read_text(encoding="utf-8-sig"))
-    except Exception as error:  # the package raises nothing narrower
-        raise InputError(f"Cannot read the tokenizer {path}: {error}. Give the model's tokenizer.json.") from None
+        package, content = bundle.tokenizer() if bundle else ("tokenizers", Path(path or "").read_bytes())
+    except (InputError, OSError, zlib.error) as error:
+        raise unreadable(error) from None
+    module = import_extra(package, "litertlm" if bundle else "tokenizers", "Splitting a text into tokens")
+    try:
+        if package == "sentencepiece":
+            encode: Callable[[str], list[int]] = module.SentencePieceProcessor(model_proto=content).encode
+            return encode
+        tokenizer = module.Tokenizer.from_str(content.decode("utf-8-sig"))
+    except Exception as error:  # the packages raise nothing narrower
+        raise unreadable(error) from None
     tokenizer.no_truncation()
     tokenizer.no_padding()
-    return np.array(tokenizer.encode(text).ids, np.int64)
+    return lambda text: list(tokenizer.encode(text).ids)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -44,6 +45,8 @@ class Loaded:
     is_held_out: bool
     evaluation: Reference | None
     saved: Saved | None
+    data: DataSource | None = None  # as it was given
+    rerun: Callable[[DataSource | None, Options], Any] | None = None  # the whole pipeline, on the same model
 
     @property
     def judged_on(self) -> Reference:

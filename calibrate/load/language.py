@@ -8,7 +8,7 @@ from calibrate.language.signatures import LanguageModel
 from calibrate.language.tokens import read_tokens
 from qtools.dtypes import Array
 from qtools.errors import InputError
-from qtools.files import PathLike
+from qtools.formats import ModelSource
 from qtools.graph import Model
 
 
@@ -19,7 +19,7 @@ class Text:
 
 
 def read_text(
-    model: Model, data: DataSource | None, tokenizer: PathLike | None, limit: int | None = None
+    model: Model, data: DataSource | None, tokenizer: ModelSource | None, limit: int | None = None
 ) -> Text | None:
     """None, unless this is a language model and the data its tokens."""
     language = LanguageModel.of(model)

@@ -4,6 +4,8 @@ import numpy as np
 
 from qtools.dtypes import Array
 
+POOR_KL = 0.5  # nats a token
+
 
 def compare_predictions(wanted: Array, got: Array, following: Array) -> Array:
     """From logits [..., vocabulary]. For each token: the divergence, whether the two agree, and each one's loss."""

@@ -1,15 +1,18 @@
 """Each layer's share of the output error, by experiment: take the quantized model's values up to that layer, and
 run the rest in float. The output error grows from nothing to the whole as the layer moves along."""
 
+import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
+from calibrate.methods.predictions import compare_predictions
 from calibrate.report.alignment import Culprits
 from calibrate.report.layers import Layer
-from calibrate.report.study import Study, as_read
+from calibrate.report.study import Study, as_read, some_rows
 from calibrate.report.tally import Tally, merged
 from calibrate.runtime import Session, open_session
 from calibrate.runtime.reference import decibels, powers
@@ -19,20 +22,23 @@ from qtools.graph import Graph, Model, Op
 from qtools.graph.edit import cut
 
 _UNCHANGED_DB = 100
+_LARGE_CONSTANT = 1 << 18  # values
 
 Values = dict[str, Array]
 
 
 def apportion(
-    study: Study, layers: list[Layer], indices: Shard, workers: Workers, signals: Mapping[str, float]
+    study: Study, layers: list[Layer], indices: Shard, workers: Workers, signals: Mapping[str, float], experiments: int
 ) -> None:
-    """Set each layer's `own_sqnr_db` and `share`. `signals` is each output tensor's mean power."""
-    sums = merged(study.map(workers, _start, indices, "Tracing the error"))
+    """Set each layer's `own_sqnr_db` and `share`. `signals` is each output tensor's mean power. Where there are
+    more layers than `experiments` for a sample, those go where the error grows most."""
+    sums = merged(study.map(workers, partial(_start, experiments=experiments), indices, "Tracing the error"))
     added: dict[Layer, float] = {}
     for graph in study.pairing.graphs:
         traced = [layer for layer in layers if layer.pair.graph == graph and layer.name in sums]
         outputs = study.original.runnable.model.graphs[graph].outputs
         weights = np.array([1 / signals[t.name] if signals.get(t.name) else 0 for t in outputs])
+        weights = (weights > 0).astype(float) if study.next_tokens else weights
         errors = np.array([sums[layer.name]["output_noise"] @ weights / sums[layer.name]["runs"] for layer in traced])
         # Only error that lasts counts: later layers may have been fitted to cancel some.
         lasting = np.minimum.accumulate(errors[::-1])[::-1]
@@ -41,17 +47,6 @@ def apportion(
     for layer, error in added.items():
         layer.share = error / total if total else 0.0
         layer.own_sqnr_db = decibels(sums[layer.name]["signal"], sums[layer.name]["noise"])
-
-
-def estimate_culprit(layers: list[Layer]) -> Layer:
-    """Without experiments: the layer across which the error, relative to the signal, lastingly grows most."""
-    errors = np.array([10 ** (-layer.below_signal("noise") / 10) for layer in layers])
-    growth = np.diff(np.minimum.accumulate(errors[::-1])[::-1], prepend=0)
-    # Probabilities and outputs magnify whatever error reaches them.
-    is_inner = [not (layer.pair.is_logits or layer.pair.is_end) for layer in layers]
-    position = int(np.argmax(growth * is_inner if np.any(growth * is_inner) else growth))
-    layers[position].own_sqnr_db = decibels(1, float(growth[position]))
-    return layers[position]
 
 
 def pass_back(study: Study, layers: list[Layer], culprits: Culprits) -> None:
@@ -76,6 +71,7 @@ class _Pieces:
 
     model: Model
     graph: Graph
+    is_sparing: bool  # single layers are opened anew each time, or the weights would be in memory twice more
     sessions: dict[range, tuple[Graph, Session]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -92,6 +88,12 @@ class _Pieces:
             piece = cut(self.model, ops, needed)
             self.sessions[span] = piece.graphs[0], open_session(piece)
         graph, session = self.sessions[span]
+        if (
+            self.is_sparing
+            and len(span) == 1
+            and any(t.is_constant and t.size > _LARGE_CONSTANT for t in ops[0].operands)
+        ):
+            del self.sessions[span]
         results = session.run({tensor.name: values[tensor.name] for tensor in graph.inputs})
         values.update(zip((tensor.name for tensor in graph.outputs), results, strict=True))
 
@@ -117,9 +119,10 @@ def _holds_state(op: Op) -> bool:
     return not op.outputs or any(tensor.dtype == "resource" for tensor in [*op.operands, *op.outputs])
 
 
-def _start(study: Study) -> Callable[[Shard], Tally]:
+def _start(study: Study, experiments: int) -> Callable[[Shard], Tally]:
     model, pairs = study.original.runnable.model, {pair.name: pair for pair in study.pairs}
-    pieces = {index: _Pieces(model, model.graphs[index]) for index in study.pairing.graphs}
+    is_sparing = len(pairs) > experiments
+    pieces = {index: _Pieces(model, model.graphs[index], is_sparing) for index in study.pairing.graphs}
     given = [t for op in model.ops() if _holds_state(op) for t in op.outputs if t.dtype != "resource"]
     names = [tensor.name for tensor in [*given, *study.pairing.inputs] if tensor.dtype != "string"]
     run_original, run_quantized = (
@@ -131,25 +134,67 @@ def _start(study: Study) -> Callable[[Shard], Tally]:
         tally = Tally()
         for sample in study.samples.read(shard):
             graph, values, stored = pieces[sample.graph], sample.feed | run_original(sample), run_quantized(sample)
-            wanted = graph.finish(0, values)
-            output_noise = np.zeros(len(wanted))
+            wanted, steps = graph.finish(0, values), list[_Step]()
             for position, name in graph.walk(values):
                 if (pair := pairs.get(name)) and values[name].size and values[name].shape == stored[name].shape:
-                    exact = pair.expected(values[name])
-                    values[name] = pair.in_float_units(np.asarray(pair.real(stored[name])))
-                    signal, noise = _powers(as_read(pair, exact), as_read(pair, values[name]))
-                    if decibels(signal, noise) < _UNCHANGED_DB:
-                        output_noise = _noises(wanted, graph.finish(position, values))
-                    tally.put(name, signal=signal, noise=noise, output_noise=output_noise, runs=1)
+                    computed = values[name]
+                    both = [pair.expected(computed), pair.in_float_units(np.asarray(pair.real(stored.pop(name))))]
+                    values[name] = both[1]
+                    both = some_rows(pair, sample.index, *both) if is_sparing else both
+                    signal, noise = _powers(*(as_read(pair, part) for part in both))
+                    has_sibling = bool(steps) and steps[-1].position == position
+                    steps.append(_Step(position, name, decibels(signal, noise), computed if has_sibling else None))
+                    tally.put(name, signal=signal, noise=noise, runs=1)
+            experiment = partial(_experiment, graph, values, steps, wanted, bool(study.next_tokens))
+            for step, noises in zip(steps, _growth(steps, experiment, experiments, len(wanted)), strict=True):
+                tally.put(step.name, output_noise=noises)
         return tally
 
     return trace
 
 
+@dataclass(frozen=True)
+class _Step:
+    position: int  # of the next operator
+    name: str
+    own_db: float
+    computed: Array | None  # in float, where an earlier step has the same position and must not see this one's error
+
+
+def _experiment(
+    graph: _Pieces, values: Values, steps: list[_Step], wanted: list[Array], is_language: bool, number: int
+) -> Array:
+    """Each output's error, with the quantized values up to that step."""
+    position = steps[number].position
+    later = {s.name: s.computed for s in steps[number + 1 :] if s.position == position and s.computed is not None}
+    both = zip(wanted, graph.finish(position, values | later), strict=True)
+    return np.array([_divergence(*two) if is_language else powers(*two)[1] for two in both])
+
+
+def _growth(steps: list[_Step], experiment: Callable[[int], Array], most: int, outputs: int) -> Array:
+    """[steps, outputs]. Between two experiments, the error is taken to grow evenly."""
+    changed = [number for number, step in enumerate(steps) if step.own_db < _UNCHANGED_DB]
+    known = {-1: np.zeros(outputs)} | {at: experiment(changed[at]) for at in range(len(changed))[-1:]}
+    whole = known[len(changed) - 1]
+    weights = np.divide(1, whole, out=np.zeros(outputs), where=whole > 0)
+    while len(known) <= min(most, len(changed)):
+        gaps = [(a, b) for a, b in itertools.pairwise(sorted(known)) if b - a > 1]
+        first, last = max(
+            gaps,
+            key=lambda gap: np.minimum(known[gap[1]] * weights, 1).sum() - np.minimum(known[gap[0]] * weights, 1).sum(),
+        )
+        known[(first + last) // 2] = experiment(changed[(first + last) // 2])
+    places, reached = sorted(known), np.searchsorted(changed, range(len(steps)), "right") - 1
+    return np.array([np.interp(reached, places, column) for column in np.array([known[at] for at in places]).T]).T
+
+
+def _divergence(wanted: Array, got: Array) -> float:
+    """Of logits; a cache has no say."""
+    if wanted.ndim != 3:
+        return 0.0
+    return float(compare_predictions(wanted, got, np.zeros(wanted.size // wanted.shape[-1], int))[:, 0].sum())
+
+
 def _powers(wanted: Array, got: Array) -> tuple[float, float]:
     error = got - wanted
     return float(np.vdot(wanted, wanted)), float(np.vdot(error, error))
-
-
-def _noises(wanted: Sequence[Array], got: Sequence[Array]) -> Array:
-    return np.array([powers(*both)[1] for both in zip(wanted, got, strict=True)])

@@ -1,14 +1,24 @@
 """The causes of lost accuracy: how each is recognized, said and mended."""
 
-import glob
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from calibrate.prepare.masks.trace import SMALLEST_FILL
-from calibrate.recipe import Recipe, recipe_text
+from calibrate.report.advice import Fault
+from calibrate.report.advice.remedies import (
+    AGAIN,
+    FLOAT_ENDS,
+    INT8_WEIGHTS,
+    ON_THIS_DATA,
+    PER_CHANNEL,
+    WIDE,
+    WITHOUT_RECIPE,
+    Remedy,
+    setting_operators,
+    setting_ranges,
+)
 from calibrate.report.layers import Layer
 from calibrate.report.outputs import Scores
 from calibrate.report.study import Study
@@ -22,22 +32,7 @@ _SAME_DB = 5  # a part this near to a layer's whole error explains it
 _DROWNED_DB, _DROWNED_RATIO = 15, 16
 _FAR_TOO_WIDE = 16  # times the span of the values: a fault whatever else adds to the layer's error
 _MOST_PINNED = 3
-
-
-@dataclass(frozen=True, kw_only=True)
-class Finding:
-    """One cause of lost accuracy. docs/reports.md lists the values of `cause`."""
-
-    tensor: str
-    cause: str
-    sentence: str
-    fix: str
-    recipe: str = ""  # TOML for --recipe, where the fix calls for it
-    share: float | None = None  # of the output error
-
-    def __str__(self) -> str:
-        share = "" if self.share is None else f" This causes {self.share:.0%} of the output error."
-        return f"{self.sentence}{share} {self.fix}" + (f"\n{self.recipe}" if self.recipe else "")
+_NOTHING = 1e-7  # of the largest value: zeros, as far as float32 can tell
 
 
 class Context:
@@ -48,6 +43,9 @@ class Context:
         self.table, self.layers = study.table, {layer.pair.original: layer for layer in layers}
         self.makers = {tensor: op for graph in graphs for tensor, op in graph.producers().items()}
         self.readers = {tensor: ops for graph in graphs for tensor, ops in graph.consumers().items()}
+        feedback = study.original.runnable.feedback
+        self.states = {t for t in self.readers if t.name in feedback or t.name in feedback.values()}
+        self.states |= {t for t, op in self.makers.items() if op.kind == "READ_VARIABLE"}
 
     def sources(self, tensor: Tensor) -> list[Tensor]:
         return self.makers[tensor].operands if tensor in self.makers else []
@@ -93,38 +91,71 @@ class Context:
         return found
 
 
-def explain(layer: Layer, context: Context) -> Finding:
-    checks = (_mask, _scale_mismatch, _joined, _wide_range, _clipping, _channel_imbalance, _weights)
-    found = (check(layer, context) for check in checks) if layer.pair.encoding else ()
-    return next(filter(None, found), None) or _sensitive(layer)
+def explain(layer: Layer, context: Context) -> Fault:
+    checks = (_mask, _scale_mismatch, _state, _joined, _wide_range, _clipping, _channel_imbalance, _weights)
+    found = (check(layer, context) for check in (checks if layer.pair.encoding else (_state, _few_bits)))
+    return next(filter(None, found), None) or _sensitive(layer, context)
 
 
-def _mask(layer: Layer, context: Context) -> Finding | None:
+def _state(layer: Layer, context: Context) -> Fault | None:
+    if layer.pair.original not in context.states:
+        return None
+    return Fault(
+        tensor=layer.name,
+        cause="state",
+        sentence=f"'{layer.label}' is carried from run to run, so its error builds up. Its values run from "
+        f"{_span(*layer.observed)}" + (f", under one step of {_step(layer):.3g}." if layer.pair.encoding else "."),
+        remedies=[AGAIN],
+        by_hand="if the state grows without bound, clip it in the model",
+    )
+
+
+def _few_bits(layer: Layer, context: Context) -> Fault | None:
+    """Among float activations, a layer's error is its weights' or that of rounding its input at run time."""
+    if not layer.weights:
+        return None
+    if (
+        _has_few_bits(layer)
+        or not layer.weights.per_channel
+        or layer.weights.sqnr_db < (layer.own_sqnr_db or 0) + _SAME_DB
+    ):
+        return Fault(
+            tensor=layer.name,
+            cause="weights",
+            sentence=f"The weights of '{layer.label}' have an SQNR of {layer.weights.sqnr_db:.1f} dB, which leaves "
+            f"the layer {layer.own_sqnr_db:.1f} dB on its own.",
+            remedies=[PER_CHANNEL, AGAIN, *_more_bits(layer)],
+        )
+    return None
+
+
+def _mask(layer: Layer, context: Context) -> Fault | None:
     if layer.pair.original not in context.masks:
         return None
     logits, constant = context.masks[layer.pair.original]
-    return Finding(
+    return Fault(
         tensor=logits.name,
         cause="mask",
-        sentence=f"{_quoted(logits.name)} feeds a softmax and holds a mask of {constant.values.min():.3g}, from "
+        sentence=f"'{logits.label}' feeds a softmax and holds a mask of {constant.values.min():.3g}, from "
         f"{_quoted(constant.name)}. That stretches its step to {_step(logits):.3g}, which rounds the real logits away.",
-        fix="Quantize the float model with `qtools calibrate`, which shrinks masks, or export it with a mask near -30.",
+        remedies=[AGAIN],
+        by_hand="export the model with a mask near -30",
     )
 
 
-def _scale_mismatch(layer: Layer, context: Context) -> Finding | None:
+def _scale_mismatch(layer: Layer, context: Context) -> Fault | None:
     if layer.wrong_by is None:
         return None
-    return Finding(
+    return Fault(
         tensor=layer.name,
         cause="scale_mismatch",
-        sentence=f"A scale of the layer {_quoted(layer.name)} is {layer.wrong_by:.3g} times the one that the biases "
+        sentence=f"A scale of the layer '{layer.label}' is {layer.wrong_by:.3g} times the one that the biases "
         "and tensors next to it were encoded for, as if it was changed after quantization.",
-        fix="Quantize the float model again. To set a scale, pin it in a --recipe, so that its neighbours follow.",
+        remedies=[AGAIN],
     )
 
 
-def _joined(layer: Layer, context: Context) -> Finding | None:
+def _joined(layer: Layer, context: Context) -> Fault | None:
     """A small part of a join, or the join itself."""
     tensor = layer.pair.original
     while not ((op := context.makers.get(tensor)) and context.is_join(op)):
@@ -135,21 +166,22 @@ def _joined(layer: Layer, context: Context) -> Finding | None:
     parts, whole = [context.layers[t] for t in op.operands if t in context.layers], context.layers.get(tensor)
     if not (whole and parts[1:] and whole.pair.encoding):
         return None
-    small, large = min(parts, key=_reach), max(parts, key=_reach)
+    large = max(parts, key=_reach)
+    small = min((part for part in parts if _reach(part) > _NOTHING * _reach(large)), key=_reach, default=large)
     if _reach(small) * _UNEVEN > _reach(large) or (layer is not whole and not layer.is_wide):
         return None
-    return Finding(
+    return Fault(
         tensor=whole.name,
         cause="joined_ranges",
-        sentence=f"{_quoted(whole.name)} joins {_quoted(small.name)} ({_span(*small.observed)}) with "
-        f"{_quoted(large.name)} ({_span(*large.observed)}) under one step of {_step(whole):.3g}, "
+        sentence=f"'{whole.label}' joins '{small.label}' ({_span(*small.observed)}) with "
+        f"'{large.label}' ({_span(*large.observed)}) under one step of {_step(whole):.3g}, "
         "too coarse for the smaller values.",
-        fix="Bring the parts to like ranges in the model, or give the join more bits with --recipe:",
-        recipe=_precision(whole),
+        remedies=_more_bits(whole, *context.readers[tensor]),
+        by_hand="bring the parts to like ranges in the model",
     )
 
 
-def _wide_range(layer: Layer, context: Context) -> Finding | None:
+def _wide_range(layer: Layer, context: Context) -> Fault | None:
     wide = context.too_wide
     if layer not in wide or not (layer.fill * _FAR_TOO_WIDE < 1 or _explains(layer, "rounding")):
         return None
@@ -157,33 +189,34 @@ def _wide_range(layer: Layer, context: Context) -> Finding | None:
     while earlier := [other for other in wide if other.pair.original in context.sources(layer.pair.original)]:
         layer = min(earlier, key=lambda other: other.fill)
     is_few = len(wide) <= _MOST_PINNED
-    return Finding(
+    return Fault(
         tensor=layer.name,
         cause="wide_range",
-        sentence=f"The range of {_quoted(layer.name)}, {_span(*layer.pair.limits)}, is {1 / layer.fill:.0f} times as "
+        sentence=f"The range of '{layer.label}', {_span(*layer.pair.limits)}, is {1 / layer.fill:.0f} times as "
         f"wide as its values, {_span(*layer.observed)}, which use {len(layer.sums['levels'])} of its levels. "
         + (f"In all, {len(wide)} tensors have such a range. " if wide[1:] else "")
-        + "An outlier or a wrongly scaled sample in the calibration data does this.",
-        fix="Check the calibration data, and run `qtools calibrate` at the default effort, which sets outliers "
-        "aside." + (" Or set the range with --recipe:" if is_few else ""),
-        recipe="\n\n".join(map(_range, wide)) if is_few else "",
+        + (
+            "The model keeps a state, which may have grown further in calibration than it does on these samples."
+            if context.states
+            else "The calibration data reached values that these samples do not, as an outlier would."
+        ),
+        remedies=[AGAIN, WITHOUT_RECIPE, ON_THIS_DATA, *(_ranges(wide) if is_few else [])],
     )
 
 
-def _clipping(layer: Layer, context: Context) -> Finding | None:
+def _clipping(layer: Layer, context: Context) -> Fault | None:
     if not layer.clipped or not _explains(layer, "clipping") or layer.sums["clipping"] < 2 * layer.sums["rounding"]:
         return None
-    return Finding(
+    return Fault(
         tensor=layer.name,
         cause="clipping",
-        sentence=f"{layer.clipped * 100:.3g}% of the values of {_quoted(layer.name)} are clipped: they run from "
+        sentence=f"{layer.clipped * 100:.3g}% of the values of '{layer.label}' are clipped: they run from "
         f"{_span(*layer.observed)}, and its range is {_span(*layer.pair.limits)}.",
-        fix="Calibrate on data like this, preprocessed the same way. Or widen the range with --recipe:",
-        recipe=_range(layer),
+        remedies=[WITHOUT_RECIPE, ON_THIS_DATA, AGAIN, *_ranges([layer]), *_more_bits(layer)],
     )
 
 
-def _channel_imbalance(layer: Layer, context: Context) -> Finding | None:
+def _channel_imbalance(layer: Layer, context: Context) -> Fault | None:
     # The weights that undo an imbalance are as uneven, so their error has the same cause.
     if layer.weights and layer.pair.op and not _explains(layer, "rounding"):
         if not layer.weights.per_channel:
@@ -191,59 +224,51 @@ def _channel_imbalance(layer: Layer, context: Context) -> Finding | None:
         layer = context.layers.get(layer.pair.op.operands[0], layer)
     if (spread := layer.channel_spread or 0) < _UNEVEN or not layer.pair.encoding:
         return None
-    return Finding(
+    return Fault(
         tensor=layer.name,
         cause="channel_imbalance",
-        sentence=f"The channels of {_quoted(layer.name)} share one scale, but the widest spans {spread:.0f} times "
+        sentence=f"The channels of '{layer.label}' share one scale, but the widest spans {spread:.0f} times "
         "as much as the median one, so the narrow ones get few levels.",
-        fix="Run `qtools calibrate` at the default effort, which equalizes channels where the graph allows. "
-        "If this remains, give the layer more bits with --recipe:",
-        recipe=_precision(layer, *context.readers[layer.pair.original]),
+        remedies=[AGAIN, *_more_bits(layer, *context.readers[layer.pair.original])],
     )
 
 
-def _weights(layer: Layer, context: Context) -> Finding | None:
+def _weights(layer: Layer, context: Context) -> Fault | None:
     if not layer.weights or _explains(layer, "rounding"):
         return None
-    advice = "at the default effort, with --weights int8" if layer.weights.per_channel else "without --per-tensor"
-    return Finding(
+    return Fault(
         tensor=layer.name,
         cause="weights",
-        sentence=f"The layer {_quoted(layer.name)} loses more in its weights (SQNR {layer.weights.sqnr_db:.1f} dB) "
+        sentence=f"The layer '{layer.label}' loses more in its weights (SQNR {layer.weights.sqnr_db:.1f} dB) "
         f"and bias than in rounding its result: on its own it has an SQNR of {layer.own_sqnr_db:.1f} dB.",
-        fix=f"Run `qtools calibrate` {advice}. If this remains, keep the layer in float with --recipe:",
-        recipe=_precision(layer, precision="float32"),
+        remedies=[PER_CHANNEL, AGAIN, *_more_bits(layer), INT8_WEIGHTS],
     )
 
 
-def _sensitive(layer: Layer) -> Finding:
-    return Finding(
+def _sensitive(layer: Layer, context: Context) -> Fault:
+    return Fault(
         tensor=layer.name,
         cause="sensitive",
-        sentence=f"The output is sensitive to {_quoted(layer.name)}, which on its own has an SQNR of "
+        sentence=f"The output is sensitive to '{layer.label}', which on its own has an SQNR of "
         f"{layer.own_sqnr_db:.1f} dB.",
-        fix="Let --min-sqnr DB choose the layers that need more bits, or raise this one with --recipe:"
-        if layer.pair.op
-        else "Give the input more bits with --activations int16.",
-        recipe=_precision(layer),
+        remedies=_more_bits(layer, *context.readers[layer.pair.original]),
     )
 
 
-def spread_out(scores: Scores, layers: list[Layer]) -> Finding:
+def spread_out(scores: Scores, layers: list[Layer]) -> Fault:
     worst = min(scores.outputs, key=lambda row: row["sqnr_db"])["name"]
     top = max(layers, key=lambda layer: layer.share or 0, default=None)
     where = "could not be traced to a layer."
     if top and top.share:
-        where = f"builds up over many layers; the largest part, {top.share:.0%}, comes from {_quoted(top.name)}."
-    return Finding(
+        where = f"builds up over many layers; the largest part, {top.share:.0%}, comes from '{top.label}'."
+    return Fault(
         tensor=top.name if top and top.share else scores.tensors[worst].name,
         cause="accumulated",
         sentence=f"The error of the output {_quoted(worst)} {where}",
-        fix="Try --effort max or --activations int16, or let --min-sqnr DB choose the layers that need more bits.",
     )
 
 
-def drowned_slices(scores: Scores, context: Context) -> Iterator[Finding]:
+def drowned_slices(scores: Scores, context: Context) -> Iterator[Fault]:
     """Small values in an output whose step suits large ones. The output's own SQNR does not show them."""
     for label, tensor in scores.tensors.items():
         slices = [row for row in scores.slices if row["output"] == label]
@@ -251,7 +276,7 @@ def drowned_slices(scores: Scores, context: Context) -> Iterator[Finding]:
         lost = [
             row
             for row, size in zip(slices, reach, strict=True)
-            if row["sqnr_db"] < _DROWNED_DB and 0 < size * _DROWNED_RATIO < max(reach)
+            if row["sqnr_db"] < _DROWNED_DB and _NOTHING < size / (max(reach) or 1) < 1 / _DROWNED_RATIO
         ]
         source = tensor
         while (op := context.makers.get(source)) and context.moves(op) and not context.is_join(op):
@@ -261,17 +286,16 @@ def drowned_slices(scores: Scores, context: Context) -> Iterator[Finding]:
         is_scores = not is_joined and all(row["min"] >= 0 and row["max"] <= 1 for row in slices)
         if lost and layer and layer.pair.encoding and not is_scores:
             indices = ", ".join(str(row["index"]) for row in lost[:8]) + (" and more" if lost[8:] else "")
-            yield Finding(
+            yield Fault(
                 tensor=tensor.name,
                 cause="joined_ranges",
                 sentence=f"The output {_quoted(label)} holds values of very different ranges under one step of "
                 f"{_step(layer):.3g}. At index {indices} of axis {lost[0]['axis']} they run from "
                 f"{_span(min(row['min'] for row in lost), max(row['max'] for row in lost))} and their SQNR falls to "
                 f"{min(row['sqnr_db'] for row in lost):.1f} dB, beside values of up to {max(reach):.3g}.",
-                fix="Run `qtools calibrate` with float outputs, which keep each part's scale, or --split-outputs."
-                if is_joined
-                else "Bring the columns to like ranges in the model, or give the output more bits with --recipe:",
-                recipe="" if is_joined else _precision(context.layers.get(source, layer)),
+                remedies=[FLOAT_ENDS, *_more_bits(context.layers.get(source, layer)), WIDE],
+                by_hand="add --split-outputs" if is_joined else "bring the columns to like ranges in the model",
+                slices=(label, lost[0]["axis"], [row["index"] for row in lost]),
             )
 
 
@@ -300,17 +324,21 @@ def _span(low: float, high: float) -> str:
     return f"{low + 0:.3g} to {high + 0:.3g}"
 
 
-def _toml(recipe: Recipe) -> str:
-    """Without the version line, so that the text can be added to a recipe."""
-    return recipe_text({}, recipe).partition("\n")[2].strip()
+def _ranges(layers: list[Layer]) -> list[Remedy]:
+    """A pinned tensor is not rescaled, so for one that was, a range would undo that."""
+    if any(layer.pair.fit for layer in layers):
+        return []
+    return [setting_ranges({x.name: (min(x.sums["float_low"], 0.0), max(x.sums["float_high"], 0.0)) for x in layers})]
 
 
-def _range(layer: Layer) -> str:
-    low, high = (float(f"{layer.sums[key]:.4g}") for key in ("float_low", "float_high"))
-    return _toml(Recipe(tensors=({"name": glob.escape(layer.name), "range": [min(low, 0.0), max(high, 0.0)]},)))
+def _more_bits(layer: Layer, *others: Op) -> list[Remedy]:
+    names = [op.outputs[0].name for op in (layer.pair.op, *others) if op and op.outputs]
+    if not layer.pair.encoding:
+        steps: list[dict[str, str]] = [{"weights": "int8"}] * _has_few_bits(layer) + [{"precision": "float32"}]
+    else:
+        steps = [{"precision": "int16"}] * (layer.pair.quantized.dtype != "int16") + [{"precision": "float32"}]
+    return [setting_operators(names, **step) for step in steps if names]
 
 
-def _precision(layer: Layer, *readers: Op, precision: str | None = None) -> str:
-    precision = precision or ("float32" if layer.pair.quantized.dtype == "int16" else "int16")
-    names = [op.outputs[0].name for op in (layer.pair.op, *readers) if op and op.outputs]
-    return _toml(Recipe(tuple({"name": glob.escape(name), "precision": precision} for name in names)))
+def _has_few_bits(layer: Layer) -> bool:
+    return any(tensor and tensor.dtype in ("int4", "int2") for tensor in layer.pair.operands)

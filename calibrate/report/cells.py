@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from calibrate.methods.predictions import describe_language
+
 # key -> heading and format
 COLUMNS = {
     "name": ("name", ""),
@@ -37,16 +39,19 @@ COLUMNS = {
     "outside_input_range": ("input clipped", ".2%"),
 }
 _NOTABLY_CLIPPED = 0.01
+_MOST_PERCENT = 10
 
 
 def cell(row: dict[str, Any], key: str) -> str:
     value = row[key]
+    if value is not None and COLUMNS[key][1] == ".1%" and value >= _MOST_PERCENT:
+        return f">{_MOST_PERCENT:.0%}"
     return "-" if value is None else "exact" if key.endswith("_db") and value >= 120 else format(value, COLUMNS[key][1])
 
 
 def remarks(report: dict[str, Any]) -> list[str]:
     """The sentences that follow the verdict."""
-    lines = []
+    lines = [describe_language(report["language"])] if report["language"] else []
     if found := report["accuracy"]:
         change, low, high = (100 * found[key] for key in ("change", "change_low", "change_high"))
         lines.append(

@@ -1,14 +1,14 @@
-"""From figures to findings: which tensors are at fault, why, and what to do."""
+"""From figures to findings: which tensors are at fault, and why."""
 
 from dataclasses import dataclass, replace
 
+from calibrate.methods.predictions import POOR_KL
 from calibrate.report import causes
-from calibrate.report.causes import Finding
+from calibrate.report.advice import Fault
 from calibrate.report.layers import Layer
 from calibrate.report.outputs import Scores
 from calibrate.report.study import Study
 from calibrate.runtime.reference import POOR_DB
-from qtools.text import shorten
 
 _GOOD_DB = 35.0
 _POOR_LAYER_DB = 20.0
@@ -20,7 +20,8 @@ _PLAIN_FAULTS = ("mask", "scale_mismatch", "wide_range", "clipping", "joined_ran
 
 @dataclass(frozen=True)
 class Diagnosis:
-    findings: list[Finding]
+    faults: list[Fault]
+    is_poor: bool
     verdict: str
 
 
@@ -28,9 +29,9 @@ def diagnose(study: Study, scores: Scores, layers: list[Layer]) -> Diagnosis:
     sqnr = min((row["sqnr_db"] for row in scores.outputs), default=_GOOD_DB)
     accuracy = scores.accuracy
     has_dropped = bool(accuracy and accuracy["change_high"] < 0 and accuracy["change"] <= -_NOTABLE_DROP)
-    is_poor = sqnr < POOR_DB or has_dropped
+    is_poor = scores.language["kl"] > POOR_KL if scores.language else sqnr < POOR_DB or has_dropped
     context = causes.Context(study, layers)
-    found: dict[tuple[str, str], Finding] = {}
+    found: dict[tuple[str, str], Fault] = {}
     for layer in sorted(layers, key=lambda layer: -(layer.share or 0)):
         if layer.share and sqnr < _GOOD_DB:
             finding = causes.explain(layer, context)
@@ -42,7 +43,7 @@ def diagnose(study: Study, scores: Scores, layers: list[Layer]) -> Diagnosis:
     ranked = sorted((f for f in found.values() if (f.share or 0) >= least), key=lambda f: -(f.share or 0))
     if is_poor and not any((f.share or 0) >= _LARGE_SHARE or f.cause != "sensitive" for f in ranked):
         ranked = [causes.spread_out(scores, layers)]
-    drowned = list(causes.drowned_slices(scores, context))
+    drowned = [] if scores.language else list(causes.drowned_slices(scores, context))
     ranked = [f for f in ranked if not any((f.tensor, f.cause) == (d.tensor, d.cause) for d in drowned)]
     findings = (ranked + drowned if is_poor else drowned + ranked)[:_MOST_FINDINGS]
     if is_poor:
@@ -52,18 +53,7 @@ def diagnose(study: Study, scores: Scores, layers: list[Layer]) -> Diagnosis:
     else:
         verdict = "Close to the float model"
     which = "the worst output" if len(scores.outputs) > 1 else "the output"
-    return Diagnosis(findings, f"{verdict}: {which} has an SQNR of {sqnr:.1f} dB.")
-
-
-def untraced_finding(layer: Layer, context: causes.Context) -> Finding:
-    """For a layer that no experiment has singled out, only a fault that shows in its own figures is claimed."""
-    finding = causes.explain(layer, context)
-    if finding.cause in _PLAIN_FAULTS:
-        return finding
-    return Finding(
-        tensor=layer.name,
-        cause="accumulated",
-        sentence=f"The error grows most at {shorten(layer.name)!r}, where the SQNR is down to "
-        f"{layer.below_signal('noise'):.1f} dB.",
-        fix="Add --report FILE.html to trace its causes. More --effort, or --min-sqnr DB, can win it back.",
-    )
+    figure = f"{which} has an SQNR of {sqnr:.1f} dB"
+    if scores.language:
+        figure = f"its predictions diverge by {scores.language['kl']:.3g} nats a token"
+    return Diagnosis(findings, is_poor, f"{verdict}: {figure}.")

@@ -14,6 +14,7 @@ from calibrate.report.weights import Weights
 from calibrate.runtime.reference import decibels
 from calibrate.runtime.workers import Shard, Workers
 from qtools.dtypes import Array
+from qtools.text import shorten_apart
 
 _WIDE = 6  # times the span of the values
 _VALUES_KEPT = 128  # of each sample, for histograms
@@ -26,6 +27,7 @@ class Layer:
     pair: Pair
     sums: dict[str, Any]
     weights: Weights | None
+    label: str  # its name, shortened
     own_sqnr_db: float | None = None
     share: float | None = None
     wrong_by: float | None = None  # the factor by which its scale contradicts its neighbours'
@@ -87,7 +89,10 @@ class Layer:
 
 def measure_layers(study: Study, indices: Shard, workers: Workers, weights: dict[Pair, Weights]) -> list[Layer]:
     sums = merged(study.map(workers, _start, indices, "Measuring layers"))
-    return [Layer(pair, sums[pair.name], weights.get(pair)) for pair in study.pairs if pair.name in sums]
+    short = shorten_apart(sums)
+    return [
+        Layer(pair, sums[pair.name], weights.get(pair), short[pair.name]) for pair in study.pairs if pair.name in sums
+    ]
 
 
 def _start(study: Study) -> Callable[[Shard], Tally]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from calibrate.data import Sample
 from calibrate.methods.answers import THRESHOLDS, answers
+from calibrate.methods.predictions import compare_predictions, language_figures
 from calibrate.report.study import Study
 from calibrate.report.tally import Tally
 from calibrate.runtime.detections import Detections
@@ -17,13 +18,13 @@ from calibrate.runtime.reference import Outputs, decibels, output_labels, powers
 from calibrate.runtime.workers import Shard, Workers
 from qtools.dtypes import Array
 from qtools.graph import Tensor
-from qtools.graph.encoding import real_values
 
 Row = dict[str, Any]
 Metric = Callable[[Outputs, Outputs], float]
 
 _MOST_SLICES = 128
 _WORST_KEPT = 16
+_NEGLIGIBLE = 1e-3  # of a sample's largest value; any error is countless times a probability of 1e-40
 _Z_95 = 1.96
 _ALL = "\0"  # holds the figures that belong to no one output
 
@@ -38,6 +39,7 @@ class Scores:
     metric: float | None
     tensors: dict[str, Tensor]  # the float model's, by output label
     signals: dict[str, float]  # mean power in a sample, by tensor name
+    language: Row | None
 
 
 def score_outputs(study: Study, indices: Shard, workers: Workers, metric: Metric | None) -> Scores:
@@ -62,6 +64,9 @@ def score_outputs(study: Study, indices: Shard, workers: Workers, metric: Metric
         metric_sum / len(indices) if metric else None,
         tensors,
         {tensors[label].name: found["signal"] / found["runs"] for label, found in sums.items()},
+        language_figures(overall["predictions"][None] / overall["tokens"]) | {"tokens": overall["tokens"]}
+        if study.next_tokens
+        else None,
     )
 
 
@@ -73,8 +78,8 @@ def _output_tensors(study: Study) -> dict[str, Tensor]:
 
 def _start(study: Study, keep: bool) -> Callable[[Shard], tuple[Tally, list[tuple[Outputs, Outputs]]]]:
     run_original, run_quantized, tensors = (
-        study.original.open(study.samples),
-        study.quantized.open(study.samples),
+        study.original.open_real(study.samples),
+        study.quantized.open_real(study.samples),
         _output_tensors(study),
     )
     labels, model = study.samples.labels, study.original.runnable.model
@@ -87,7 +92,7 @@ def _start(study: Study, keep: bool) -> Callable[[Shard], tuple[Tally, list[tupl
         for sample in study.samples.read(shard):
             ours, theirs = run_original(sample), run_quantized(sample)
             wanted = {label: ours[t.name] for label, t in tensors.items() if t.name in ours}
-            got = {n: real_values(study.pairing.outputs[tensors[n]], theirs[tensors[n].name]) for n in wanted}
+            got = {n: theirs[tensors[n].name] for n in wanted}
             got = detections.align(wanted, got)[0]
             numeric = [label for label, values in wanted.items() if values.dtype.kind in "fiub"]
             errors = [(*_score(tally, n, tensors[n], wanted[n], got[n]), n) for n in numeric]
@@ -96,6 +101,9 @@ def _start(study: Study, keep: bool) -> Callable[[Shard], tuple[Tally, list[tupl
             if labels is not None and batch:
                 truth = labels[sample.index * batch : (sample.index + 1) * batch]
                 _count_hits(tally, {n: (wanted[n], got[n]) for n in numeric}, truth, classes)
+            if study.next_tokens:
+                compared = compare_predictions(wanted[label], got[label], study.next_tokens[sample.index])
+                tally.put(_ALL, predictions=compared.sum(0), tokens=len(compared))
             kept += [(wanted, got)] if keep else []
         return tally, kept
 
@@ -133,7 +141,8 @@ def _score(tally: Tally, label: str, tensor: Tensor, wanted: Array, got: Array) 
     want, have = (np.where(finite, values, 0).astype(np.float64) for values in (wanted, got))
     error, size, count = np.abs(have - want), np.abs(want), int(finite.sum())
     tally.put(label, signal=signal, noise=noise, runs=1, count=count, absolute=error.sum())
-    tally.put(label, relative=(error[size > 0] / size[size > 0]).sum(), nonzero=np.count_nonzero(size))
+    sizable = size > _NEGLIGIBLE * size.max(initial=0)
+    tally.put(label, relative=(error[sizable] / size[sizable]).sum(), nonzero=np.count_nonzero(sizable))
     tally.put(label, overlap=np.vdot(want, have), power=np.vdot(have, have))
     tally.put(label, np.maximum, peak=error.max(initial=0), high=want.max(initial=-np.inf))
     tally.put(label, np.minimum, low=want.min(initial=np.inf))

@@ -12,11 +12,12 @@ from markupsafe import Markup
 
 from calibrate.report.cells import COLUMNS, cell, remarks
 from qtools.dtypes import Array
-from qtools.text import printable, shorten
+from qtools.text import printable, shorten, shorten_apart
 
 _FOLDER = Path(__file__).with_name("templates")
 _BINS = 60
 _TOP_DB = 60
+_NAME_WIDTH = 40
 
 
 def as_html(report: dict[str, Any], values: Mapping[str, Array], names: Sequence[str], whole_page: bool) -> str:
@@ -28,7 +29,10 @@ def as_html(report: dict[str, Any], values: Mapping[str, Array], names: Sequence
         lstrip_blocks=True,
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
-    environment.globals.update(cell=cell, columns=COLUMNS, shorten=shorten)
+    short = shorten_apart((row["name"] for table in ("layers", "outputs") for row in report[table]), _NAME_WIDTH)
+    environment.globals.update(
+        cell=cell, columns=COLUMNS, shorten=lambda text: short.get(text) or shorten(text, _NAME_WIDTH)
+    )
     style, script = ((_FOLDER / name).read_text("utf-8") for name in ("report.css", "sort.js"))
     by_name = {row["name"]: row for row in report["layers"]}
     return environment.get_template("page.html" if whole_page else "report.html").render(

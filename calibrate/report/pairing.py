@@ -28,6 +28,7 @@ class Pair:
     useful: Range  # its readers cannot tell values apart beyond this
     is_logits: bool  # only a softmax reads it
     has_idle_floor: bool  # what its range cuts off below would be lost in a later ReLU anyway
+    operands: list[Tensor | None]  # of `quantized_op`, from before any conversion
     is_centred: bool = False  # each row's mean was taken out, as a layer norm that follows would do
     fit: tuple[Array, Array] | None = None  # for each channel: original = gain * quantized + offset
 
@@ -126,7 +127,8 @@ def _pairs(index: int, graph: Graph, other: Graph, ends: Mapping[Tensor, Tensor]
             axis = table.channel_axis(len(tensor.shape)) % max(len(tensor.shape), 1)
             ops = makers.get(tensor), other_makers.get(made)
             is_idle = bool(readers[form]) and all(_adds_then_cuts(op, form) for op in readers[form])
-            pairs.append(Pair(index, tensor, form, *ops, axis, tensor in ends, *wanted[tensor], is_idle))
+            operands = [t and root.get(t, t) for t in ops[1].inputs] if ops[1] else []
+            pairs.append(Pair(index, tensor, form, *ops, axis, tensor in ends, *wanted[tensor], is_idle, operands))
     return pairs
 
 

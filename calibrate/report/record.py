@@ -8,8 +8,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from calibrate.report.causes import Finding
-from calibrate.report.findings import Diagnosis
+from calibrate.report.advice import Finding
 from calibrate.report.layers import Layer
 from calibrate.report.outputs import Row, Scores
 from calibrate.report.terminal import as_text
@@ -49,20 +48,23 @@ class Report:
     _sources: Sequence[object] = field(default=())
 
     @staticmethod
-    def _of(scores: Scores, layers: list[Layer], diagnosis: Diagnosis, counts: Row, warnings: list[str]) -> Report:
-        named = {finding.tensor for finding in diagnosis.findings}
+    def _of(
+        scores: Scores, layers: list[Layer], verdict: str, findings: list[Finding], counts: Row, warnings: list[str]
+    ) -> Report:
+        named = {finding.tensor for finding in findings}
         worst = sorted(layers, key=lambda layer: (layer.name not in named, -(layer.share or 0)))
         values = {layer.name: layer.sums["values"] for layer in [x for x in worst if x.pair.encoding][:_HISTOGRAMS]}
         summary = {
-            "verdict": diagnosis.verdict,
+            "verdict": verdict,
             "sqnr_db": min((row["sqnr_db"] for row in scores.outputs), default=None),
             "accuracy": scores.accuracy,
+            "language": scores.language,
             "metric": scores.metric,
             **counts,
             "warnings": warnings,
         }
         tables = {name: getattr(scores, name) for name in ("outputs", "slices", "classes", "worst_samples")}
-        return Report(diagnosis.findings, summary, tables | {"layers": [layer.row() for layer in layers]}, values)
+        return Report(findings, summary, tables | {"layers": [layer.row() for layer in layers]}, values)
 
     @property
     def sqnr_db(self) -> float | None:
@@ -129,7 +131,8 @@ class Report:
 
         plain = self.to_dict()
         rows = [{"table": table} | row for table in _TABLES for row in plain[table]]
-        rows += [{"table": "accuracy"} | plain["accuracy"]] if plain["accuracy"] else []
+        rows = [row | {"options": json.dumps(row["options"])} if "options" in row else row for row in rows]
+        rows += [{"table": table} | plain[table] for table in ("accuracy", "language") if plain[table]]
         rows += [{"table": "summary"} | {key: v for key, v in plain.items() if not isinstance(v, list | dict)}]
         # Object columns, so that whole numbers stay whole beside the empty cells of other tables.
         columns = dict.fromkeys(key for row in rows for key in row)

@@ -4,7 +4,7 @@ import textwrap
 from typing import Any
 
 from calibrate.report.cells import COLUMNS, cell, remarks
-from qtools.text import columns, printable, shorten
+from qtools.text import columns, printable, shorten_apart
 
 _ROWS, _WIDTH, _NAME_WIDTH = 5, 100, 36
 _LAYER_KEYS = ("name", "operator", "share", "sqnr_db", "own_sqnr_db", "weight_sqnr_db", "clipped", "levels")
@@ -13,10 +13,14 @@ _LAYER_KEYS = ("name", "operator", "share", "sqnr_db", "own_sqnr_db", "weight_sq
 def as_text(report: dict[str, Any]) -> str:
     blocks = ["\n".join([report["verdict"], *remarks(report)])]
     blocks += [_finding(number, finding) for number, finding in enumerate(report["findings"], 1)] or ["No findings."]
-    layers = sorted(report["layers"], key=lambda row: -(row["share"] or 0))
+    short = shorten_apart((row["name"] for row in report["layers"]), _NAME_WIDTH)
+    layers = sorted(
+        (row | {"name": short[row["name"]]} for row in report["layers"]), key=lambda row: -(row["share"] or 0)
+    )
+    slices = [row for row in report["slices"] if row["min"] or row["max"]]  # zeros have no signal to speak of
     blocks += [
         _table(f"Outputs, over {report['samples']} samples", report["outputs"]),
-        _table("Worst slices", sorted(report["slices"], key=lambda row: row["sqnr_db"])[:3]),
+        _table("Worst slices", sorted(slices, key=lambda row: row["sqnr_db"])[:3]),
         _table("Layers that add most error", layers[:_ROWS], (*_LAYER_KEYS, "channel_spread")),
         _table("Classes that lost most", [row for row in report["classes"][:3] if row["change"] < 0]),
         _table("Worst samples", report["worst_samples"][:3], ("sample", "sqnr_db", "mse", "outside_input_range")),
@@ -37,5 +41,6 @@ def _table(title: str, rows: list[dict[str, Any]], keys: tuple[str, ...] = ()) -
     if not rows:
         return ""
     keys = keys or tuple(rows[0])
-    cells = ([shorten(cell(row, key), _NAME_WIDTH) for key in keys] for row in rows)
+    short = shorten_apart((cell(row, key) for row in rows for key in keys), _NAME_WIDTH)
+    cells = ([short[cell(row, key)] for key in keys] for row in rows)
     return f"{title}\n" + columns([[COLUMNS[key][0] for key in keys], *cells], "  ")

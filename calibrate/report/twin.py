@@ -13,8 +13,12 @@ from qtools.graph.encoding import real_values
 def is_conversion(op: Op, table: Table) -> bool:
     """Whether it only moves real values into, out of or between integer encodings."""
     ends = [*op.operands[:1], *op.outputs]
-    are_real = all(tensor.is_quantized or tensor.dtype == FLOAT for tensor in ends)
-    return op.kind in table.conversions and are_real and any(tensor.is_quantized for tensor in ends)
+    are_real = all(is_narrow(tensor) or tensor.dtype == FLOAT for tensor in ends)
+    return op.kind in table.conversions and are_real and any(map(is_narrow, ends))
+
+
+def is_narrow(tensor: Tensor) -> bool:
+    return tensor.is_quantized or (tensor.is_constant and tensor.dtype == "float16")
 
 
 def roots(graph: Graph, table: Table) -> dict[Tensor, Tensor]:
@@ -37,9 +41,14 @@ def dequantized(quantized: Model, table: Table, factors: Mapping[str, float]) ->
         op.intermediates = []
         if "quantized_bias_type" in op.options:
             op.options["quantized_bias_type"] = 0
+    widened: dict[object, dtypes.Bytes] = {}  # signatures share their weights
     for tensor in model.tensors():
-        if tensor.is_quantized:
+        if is_narrow(tensor):
             if tensor.is_constant:
-                tensor.data = dtypes.encode(real_values(tensor) * factors.get(tensor.name, 1), FLOAT)
+                scales = tensor.quantization.scale.tobytes() if tensor.quantization else b""
+                key = (tensor.buffer_index, tensor.shape, scales) if tensor.buffer_index and not factors else tensor
+                if key not in widened:
+                    widened[key] = dtypes.encode(real_values(tensor) * factors.get(tensor.name, 1), FLOAT)
+                tensor.data = widened[key]
             tensor.dtype, tensor.quantization, tensor.buffer_index = FLOAT, None, None
     return model, {tensor.name: root.name for tensor, root in replaced.items()}

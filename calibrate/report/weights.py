@@ -5,14 +5,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from calibrate.report.pairing import Pair
+from calibrate.report.twin import is_narrow
+from calibrate.rules.layer import Layer
 from calibrate.rules.rule import Table
 from calibrate.runtime.reference import decibels
 from qtools.dtypes import Array
 from qtools.graph import Tensor
-from qtools.graph.encoding import real_values
+from qtools.graph.encoding import spread
 
 _BEYOND_ROUNDING = 0.6  # RMS error in steps; rounding to nearest gives 0.29
 _SCALE_TOLERANCE = 0.05
+_VALUES_READ, _FEWEST_ROWS = 1 << 16, 128  # of a large matrix, evenly spaced rows stand for all
+_AS_A_LAYER = Layer(0, 1, 2, out_axis=0, in_axis=1)  # a table
 
 
 @dataclass(frozen=True)
@@ -33,25 +37,35 @@ class Contradiction:
 
 
 def compare_weights(pair: Pair, table: Table) -> Weights | None:
-    layer = pair.op and table.layer(pair.op)
-    if not (layer and pair.op and pair.quantized_op and pair.quantized_op.kind == pair.op.kind):
+    op = pair.op
+    if not (op and pair.quantized_op and pair.quantized_op.kind == op.kind):
         return None
-    ours, theirs = pair.op.input(layer.weights), pair.quantized_op.input(layer.weights)
-    if not (theirs.is_constant and theirs.is_quantized and theirs.quantization and theirs.shape == ours.shape):
+    layer = table.layer(op) or (_AS_A_LAYER if op.kind == "EMBEDDING_LOOKUP" else None)
+    if not (layer and (theirs := pair.operands[layer.weights])):
         return None
-    wanted, got = (
-        matrix.reshape(*matrix.shape[:2], -1, ours.shape[layer.in_axis])  # [groups, out, taps, in]
-        for matrix in (layer.matrix(ours.values), layer.matrix(real_values(theirs)))
+    ours = op.input(layer.weights)
+    if not (ours.is_constant and theirs.is_constant and is_narrow(theirs) and theirs.shape == ours.shape):
+        return None
+    stride = max(min(ours.size // _VALUES_READ, ours.shape[layer.out_axis] // layer.groups // _FEWEST_ROWS), 1)
+    encoding = theirs.quantization if theirs.is_quantized else None
+    scale, zero_point = spread(encoding, theirs.shape) if encoding else (np.float32(1), np.float32(0))
+    wanted, got, steps, zeros = (
+        layer.matrix(np.broadcast_to(values, ours.shape))[:, ::stride].astype(np.float32)
+        for values in (ours.values, theirs.values, scale, zero_point)
     )
+    got = (got - zeros) * steps if encoding else got
+    # [groups, out, taps, in]
+    wanted, got = (matrix.reshape(*matrix.shape[:2], -1, ours.shape[layer.in_axis]) for matrix in (wanted, got))
     if pair.is_centred:
         wanted = wanted - wanted.mean(1, keepdims=True)
-    signal, steps = _power(wanted), theirs.quantization.scale
+    signal, steps = _power(wanted), np.sqrt(np.square(steps).mean(2)).ravel()
     plain = decibels(signal, _power(wanted - got))
     off = np.square(got - _scaled_to(wanted, got, (0, 1, 2, 3))).mean((2, 3)).ravel()
-    refitted = bool(np.median(np.sqrt(off) / steps) > _BEYOND_ROUNDING) if steps.size in (1, off.size) else False
+    refitted = bool(encoding and np.median(np.sqrt(off) - _BEYOND_ROUNDING * steps) > 0)
     for _ in range(6 if refitted else 0):
         got = _scaled_to(_scaled_to(got, wanted, (2, 3)), wanted, (1, 2))
-    return Weights(plain, decibels(signal, _power(wanted - got)), refitted, steps.size > 1 or off.size == 1)
+    per_channel = not encoding or encoding.scale.size > 1 or off.size == 1
+    return Weights(plain, decibels(signal, _power(wanted - got)), refitted, per_channel)
 
 
 def find_contradiction(pair: Pair, table: Table) -> Contradiction | None:
@@ -62,6 +76,8 @@ def find_contradiction(pair: Pair, table: Table) -> Contradiction | None:
     weights = None
     if layer := table.layer(pair.op):
         source, weights = op.input(layer.data), op.input(layer.weights)
+        if not source.is_quantized:
+            return None
         ratios = _scales(source) * _scales(weights) / _scales(op.optional_input(layer.bias))
     elif rule.shares_encoding and rule.data and len(rule.data) == 1:
         source = op.input(rule.data[0])

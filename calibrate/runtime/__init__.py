@@ -16,9 +16,18 @@ _BY_FORMAT = {"tflite": "litert", "circle": "circle", "onnx": "onnx"}
 class RuntimeFailure(QtoolsError):
     """The runtime refused the model, or crashed on it."""
 
+    def unless_killed(self) -> None:
+        """Call before the model is blamed."""
+        if isinstance(self, WorkerKilled):
+            raise QtoolsError(f"The work was cut short: {self}. Free some memory, or try --jobs 1.") from None
+
 
 class RuntimeCrash(RuntimeFailure):
     """The runtime, or a compiler, took its process down."""
+
+
+class WorkerKilled(RuntimeCrash):
+    """From outside, which says nothing about the model."""
 
 
 class Session(Protocol):

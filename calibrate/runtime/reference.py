@@ -69,6 +69,7 @@ class Reference:
         try:
             outputs = list(run_model(runnable, samples, indices, workers, "Running the float model"))
         except RuntimeFailure as failure:
+            failure.unless_killed()
             raise InputError(
                 f"The float model does not run: {failure}. qtools has to run it to calibrate it; "
                 "export it again without the operator at fault, or check that the data suits it."

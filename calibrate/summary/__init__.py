@@ -18,7 +18,7 @@ from calibrate.recipe import recipe_text
 from calibrate.result import Result
 from calibrate.rules.rule import FLOAT, INT8
 from calibrate.runtime import RuntimeFailure
-from calibrate.runtime.reference import POOR_DB, Reference
+from calibrate.summary.advice import poor_result_warnings, report_on
 from calibrate.summary.deployment import UNKNOWN, deployment, deployment_warnings
 from calibrate.summary.interface import interface_remarks
 from calibrate.summary.size import size_remarks
@@ -29,12 +29,9 @@ from qtools.graph import Quantization
 from qtools.text import counted, shorten
 
 if TYPE_CHECKING:
-    from calibrate.report import Report
     from calibrate.search import Outcome
 
 _SUMMARY_VERSION = 1
-_POOR_KL = 0.5
-_RUINED_DB = 10.0  # above it, what plain min/max loses is what the default effort wins back
 
 
 def refuse_float_operators(candidate: Candidate) -> None:
@@ -75,6 +72,7 @@ def summarize(
         measured = reference.measure(content, context.runtime_for(candidate.model))
         verified = context.target.verify(content, context.workers)
     except RuntimeFailure as failure:
+        failure.unless_killed()
         raise QtoolsError(
             f"The quantized model does not run, so nothing was written: {failure}. "
             "Replace the operator at fault in the model, or cut it off with `qtools extract`."
@@ -89,10 +87,7 @@ def summarize(
         *deployment_warnings(context, read_model(candidate.content), verified),
     ]
     sqnr, language = measured.sqnr, measured.language
-    if language and language["kl"] > _POOR_KL:
-        warnings.append(f"The result is poor: its predictions diverge by {language['kl']:.2f} nats a token.")
-    elif not language and (worst := measured.sqnr_db) < POOR_DB:
-        warnings.append(f"The result is poor: {worst:.1f} dB. {_advice(candidate, reference, worst)}")
+    warnings += poor_result_warnings(loaded, candidate.content, measured)
     has_data = bool(len(context.samples) or loaded.evaluation)
     remarks = [*verified.notes, *interface_remarks(candidate, measured), *size_remarks(candidate, loaded.size)]
     summary = _run_summary(loaded, candidate, content, [*remarks, *map(Caution, warnings)])
@@ -105,7 +100,7 @@ def summarize(
     summary |= {"refinement": comparison, "goal": outcome and {"met": outcome.met, "sentence": outcome.sentence}}
     recipe = recipe_text(candidate.scheme.overrides, context.recipe)
     tensors = tensor_rows(plan, candidate.statistics.ranges())
-    report = partial(_report, candidate, reference) if has_data else None
+    report = partial(report_on, loaded, candidate.content) if has_data else None
     compiled = verified.compiled.content if verified.compiled else None
     return Result(content, summary, recipe, tensors, operator_rows(plan), context.paths, report, compiled)
 
@@ -142,36 +137,3 @@ def _run_summary(loaded: Loaded, candidate: Candidate, content: bytes, more: lis
         "notes": [remark for remark in remarks if not isinstance(remark, Caution)],
         "warnings": [str(remark) for remark in remarks if isinstance(remark, Caution)],
     }
-
-
-def _report(candidate: Candidate, reference: Reference) -> Report:
-    from calibrate.report import compare_models
-
-    context = candidate.context
-    workers = replace(context.workers, executor=None)  # it may be shut down by the time a report is asked for
-    quantized, sources = read_model(candidate.content), [context.source, candidate.content, *context.paths]
-    return compare_models(
-        reference.runnable.model,
-        quantized,
-        reference.samples,
-        reference.indices,
-        workers,
-        feedback=context.feedback,
-        sources=sources,
-    )
-
-
-def _advice(candidate: Candidate, reference: Reference, worst: float) -> str:
-    context = candidate.context
-    if context.options.effort == "fast" and worst >= _RUINED_DB:
-        return "Leave out --effort fast, or add --report FILE.html to see where the accuracy is lost."
-    from calibrate.report.comparison import first_finding
-
-    try:
-        quantized = read_model(candidate.content)
-        finding = first_finding(
-            reference.runnable.model, quantized, reference.samples, reference.indices, context.workers, context.feedback
-        )
-    except RuntimeFailure:
-        finding = None
-    return str(finding or "Try --min-sqnr DB, or add --report FILE.html to see why.")

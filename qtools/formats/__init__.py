@@ -9,6 +9,7 @@ from typing import Protocol, cast
 
 from qtools.errors import InputError
 from qtools.files import PathLike
+from qtools.formats.litertlm import MAGIC, Bundle
 from qtools.graph import Model
 
 Content = bytes | bytearray | memoryview | mmap.mmap
@@ -35,6 +36,8 @@ def read_model(source: ModelSource) -> Model:
         label, folder, content = "The model", None, source
     else:
         label, folder, content = os.fspath(source), Path(source).parent, _map(Path(source))
+    if content[: len(MAGIC)] == MAGIC:
+        content = Bundle(content, label).model().content
     name = _IDENTIFIERS.get(bytes(content[4:8])) or ("onnx" if content[:1] == _ONNX_FIRST_BYTE else None)
     if name is None:
         raise InputError(
@@ -50,7 +53,24 @@ def read_model(source: ModelSource) -> Model:
 def read_content(path: PathLike) -> bytes:
     """A model file's bytes, once it is known to be a model."""
     read_model(path)
-    return bytes(_map(Path(path)))
+    return bytes(bundle.model().content if (bundle := read_bundle(path)) else _map(Path(path)))
+
+
+def read_bundle(source: ModelSource) -> Bundle | None:
+    """None for any file but a .litertlm, of which `read_model` and `read_content` give the main model."""
+    label, content = (
+        ("The model", source)
+        if isinstance(source, bytes | bytearray | memoryview)
+        else (os.fspath(source), _map(Path(source)))
+    )
+    return Bundle(content, label) if content[: len(MAGIC)] == MAGIC else None
+
+
+def model_size(source: ModelSource) -> int:
+    """In bytes; of a bundle, its main model's."""
+    if bundle := read_bundle(source):
+        return len(bundle.model().content)
+    return len(source) if isinstance(source, bytes | bytearray | memoryview) else Path(source).stat().st_size
 
 
 def write_model(model: Model) -> bytes:

@@ -9,7 +9,7 @@ ROOT = Path(__file__).parents[2]
 ORDER = (
     "methods", "rules", "data", "runtime", "language", "targets", "options", "plan", "rewrite", "recipe", "context",
     "collect", "prepare", "dialects", "ranges", "candidate", "load", "refine", "search", "report", "check", "params",
-    "export", "result", "summary", "bundled", "pipeline", "cli", "__init__", "__main__",
+    "export", "result", "summary", "bundled", "pipeline", "comparing", "cli", "__init__", "__main__",
 )  # fmt: skip
 
 

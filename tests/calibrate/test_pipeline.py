@@ -182,7 +182,7 @@ def test_a_crash_in_the_runtime_is_a_clear_error(monkeypatch, quantized, message
     def crashing(model, content=None):
         assert os.getpid() != parent
         if any(tensor.is_quantized for tensor in model.tensors()) == quantized:
-            os.kill(os.getpid(), signal.SIGKILL)
+            os.kill(os.getpid(), signal.SIGSEGV)
         return open_session(model, content)
 
     monkeypatch.setattr(litert, "open_session", crashing)

@@ -6,7 +6,7 @@ import signal
 import sys
 from typing import Any
 
-from calibrate.runtime import RuntimeCrash
+from calibrate.runtime import RuntimeCrash, WorkerKilled
 from calibrate.runtime.isolation.deadline import ran_out_of_time, time_limit
 from calibrate.runtime.isolation.fork import Fork
 from calibrate.runtime.isolation.serving import Job, Message
@@ -53,7 +53,7 @@ class Child:
         try:
             message, item = pickle.load(self.process.results)
         except (EOFError, pickle.UnpicklingError):
-            raise RuntimeCrash(self._cause_of_death()) from None
+            raise self._death() from None
         if message is Message.END:
             raise RuntimeCrash("a worker ended before its work was done")
         if message is Message.ERROR:
@@ -69,14 +69,17 @@ class Child:
         else:
             self.process.close()
 
-    def _cause_of_death(self) -> str:
+    def _death(self) -> RuntimeCrash:
         status = self.process.wait()
         self.process.log.seek(0)
         log = self.process.log.read().decode(errors="replace").splitlines()
         if ran_out_of_time(status, log):
-            return f"one sample ran for over {SECONDS_FOR_ONE_RUN:g} seconds, so a loop in the model may never end"
+            return RuntimeCrash(
+                f"one sample ran for over {SECONDS_FOR_ONE_RUN:g} seconds, so a loop in the model may never end"
+            )
+        if status in (-9, -15):
+            return WorkerKilled("a worker was killed from outside, as happens when the machine is out of memory")
         code = f"{status:#x}" if status > 255 else status or "unknown"  # Windows' are known by their hexadecimal
         how = signal.strsignal(-status) if status < 0 else f"exit status {code}"
         said = [line for line in log if not line.startswith("INFO")]
-        hint = "; the machine may be out of memory" if status == -9 else ""
-        return f"the runtime crashed ({how}{hint})" + (f" after saying: {said[-1][:300]}" if said else "")
+        return RuntimeCrash(f"the runtime crashed ({how})" + (f" after saying: {said[-1][:300]}" if said else ""))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from calibrate import calibrate
-from calibrate.report import compare
+from calibrate.comparing import compare
 from calibrate.runtime import RuntimeFailure, open_session
 from qtools import InputError
 from qtools.formats import read_model, write_model

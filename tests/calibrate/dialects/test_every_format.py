@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from calibrate import calibrate
-from calibrate.report import compare
+from calibrate.comparing import compare
 from qtools.formats import read_model, write_model
 from qtools.graph import Activation
 from qtools.inspection import inspect_model

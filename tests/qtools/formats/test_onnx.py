@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from calibrate.report import compare
+from calibrate.comparing import compare
 from qtools import InputError
 from qtools.formats import read_model, write_model
 from qtools.inspection import inspect_model

@@ -1,0 +1,157 @@
+"""From a fault to a finding: try its remedies, and advise the one that was seen to help."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from calibrate.methods.predictions import POOR_KL
+from calibrate.report.advice.remedies import AGAIN, Remedy, general_remedies
+from calibrate.report.advice.trials import Outcome, Trials, Untried
+from calibrate.runtime.reference import POOR_DB, decibels, powers
+from qtools.text import counted
+
+_HELPS_DB, _MENDS_DB = 1.0, 3.0
+_WORTH_MORE_DB = 2.0  # what a remedy must add to an earlier one, which is simpler or cheaper
+_AMPLE_DB = 30.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fault:
+    tensor: str
+    cause: str
+    sentence: str
+    remedies: Sequence[Remedy] = ()
+    by_hand: str = ""  # a change to the model, which only its owner can try
+    share: float | None = None
+    slices: tuple[str, int, list[int]] | None = None  # the output, axis and indices that suffer, if not the whole
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """One cause of lost accuracy. docs/reports.md lists the values of `cause`."""
+
+    tensor: str
+    cause: str
+    sentence: str
+    fix: str
+    recipe: str = ""  # TOML for --recipe, where the fix calls for it
+    share: float | None = None  # of the output error
+    options: dict[str, Any] = field(default_factory=dict, hash=False)  # the fix, as keywords of `calibrate`
+    gain_db: float | None = None  # None unless the fix was tried
+    size_ratio: float | None = None
+
+    def __str__(self) -> str:
+        share = "" if self.share is None else f" This causes {self.share:.0%} of the output error."
+        return f"{self.sentence}{share} {self.fix}".lstrip() + (f"\n{self.recipe}" if self.recipe else "")
+
+
+def advise(faults: Sequence[Fault], trials: Trials, is_poor: bool) -> list[Finding]:
+    recipes = [next((remedy.recipe for remedy in fault.remedies if remedy.recipe), "") for fault in faults]
+    together = [Remedy(recipe="\n\n".join(dict.fromkeys(filter(None, recipes))))] if any(recipes) else []
+    options, is_language = trials.origin.options, bool(trials.study.next_tokens)
+    general = general_remedies(options, is_language) if is_poor else [AGAIN]
+    # A trial of a file calibrates anew, and no other remedy may take the credit for that.
+    first = [] if trials.origin.is_known else [AGAIN]
+    if trials.study.work.calibration(0) > trials.seconds / 2:  # there is time for one whole trial at most
+        first = [r for r in general if r.changes.get("activations") == "dynamic"] + first
+    return [_advise(fault, [*first, *fault.remedies, *together, *general], trials) for fault in faults]
+
+
+def _advise(fault: Fault, remedies: list[Remedy], trials: Trials) -> Finding:
+    best: tuple[Remedy, Outcome, float] | None = None
+    untried: list[Remedy] = []
+    useless: list[Remedy] = []
+    for remedy in _distinct(remedies, trials):
+        try:
+            outcome = trials.run(remedy)
+        except Untried:
+            untried.append(remedy)
+            continue
+        if not outcome or (gain := _gain(fault, outcome, trials)) < _HELPS_DB:
+            useless.append(remedy)
+        elif not best or gain >= best[2] + _WORTH_MORE_DB:
+            best = remedy, outcome, gain
+            if gain >= _MENDS_DB and _is_sound(fault, outcome, trials):
+                break
+    finding = Finding(tensor=fault.tensor, cause=fault.cause, sentence=fault.sentence, fix="", share=fault.share)
+    by_hand = f" Not tried: {fault.by_hand}." * bool(fault.by_hand)
+    if best:
+        remedy, outcome, gain = best
+        fix = f"{_said(remedy, trials)}. {_evidence(fault, outcome, trials)}"
+        fix += "" if _is_sound(fault, outcome, trials) else by_hand
+        return replace(_with(finding, remedy, trials, fix), gain_db=gain, size_ratio=outcome.size / trials.present.size)
+    failed = f"No gain of {_HELPS_DB:g} dB came from {counted(len(useless), 'trial')} of other settings."
+    if untried:
+        said = _said(untried[0], trials)
+        fix = f"{failed} " * bool(useless) + f"Not tried: {said[:1].lower()}{said[1:]}."
+        return _with(finding, untried[0], trials, fix + by_hand.replace("Not tried:", "Nor:"))
+    return replace(finding, fix=(failed if useless else "No option of `qtools calibrate` is known to help.") + by_hand)
+
+
+def _distinct(remedies: list[Remedy], trials: Trials) -> Iterator[Remedy]:
+    """Those that the options allow, and that differ from what was done."""
+    origin, seen = trials.origin, [Remedy()] if trials.origin.is_known else []
+    for remedy in remedies:
+        if remedy is AGAIN and origin.options.effort == "max":
+            remedy = Remedy({**AGAIN.changes, "effort": "max"})
+        remedy = remedy.against(origin.options)
+        if not (origin.is_known and origin.options.eval_data is not None):
+            remedy = replace(remedy, on_this_data=False)
+        if remedy not in seen and trials.is_possible(remedy):
+            seen.append(remedy)
+            yield remedy
+
+
+def _with(finding: Finding, remedy: Remedy, trials: Trials, fix: str) -> Finding:
+    options = dict(remedy.changes) if trials.origin.is_known else remedy.keywords(trials.origin.options)
+    return replace(finding, fix=fix, recipe=remedy.recipe, options=options)
+
+
+def _said(remedy: Remedy, trials: Trials) -> str:
+    return (remedy.as_change if trials.origin.is_known else remedy.as_command)(trials.origin.options)
+
+
+def _score(fault: Fault, outcome: Outcome, trials: Trials) -> float:
+    if not fault.slices:
+        return outcome.measured.score
+    label, axis, indices = fault.slices
+    both = [
+        (ours[label], theirs[label])
+        for ours, theirs in zip(trials.reference.outputs, outcome.outputs, strict=True)
+        if label in ours and ours[label].shape == theirs[label].shape
+    ]
+    sums = (np.sum([(0, 0), *(powers(a.take([i], axis), b.take([i], axis)) for a, b in both)], 0) for i in indices)
+    return min(decibels(*pair) for pair in sums)
+
+
+def _gain(fault: Fault, outcome: Outcome, trials: Trials) -> float:
+    """Nothing, if some slices gain at the cost of the whole."""
+    if fault.slices and outcome.measured.score < min(trials.present.measured.score - _HELPS_DB, _AMPLE_DB):
+        return 0.0
+    return _score(fault, outcome, trials) - _score(fault, trials.present, trials)
+
+
+def _is_sound(fault: Fault, outcome: Outcome, trials: Trials) -> bool:
+    return _score(fault, outcome, trials) >= (decibels(1, POOR_KL) if outcome.measured.language else POOR_DB)
+
+
+def _evidence(fault: Fault, outcome: Outcome, trials: Trials) -> str:
+    present = trials.present
+    if (old := present.measured.language) and (new := outcome.measured.language):
+        gain = (
+            f"the KL divergence goes from {old['kl']:.3g} to {new['kl']:.3g} and the perplexity from "
+            f"{old['perplexity']:.4g} to {new['perplexity']:.4g}"
+        )
+    else:
+        before, after = (_score(fault, one, trials) for one in (present, outcome))
+        gain = f"the {'worst of these slices' if fault.slices else 'SQNR'} goes from {before:.1f} to {after:.1f} dB"
+    costs = [f"{outcome.size / present.size:.2f} times the size"]
+    costs += [
+        f"{counted(n, 'more operator')} in {dtype}" for dtype, n in (outcome.operators - present.operators).items()
+    ]
+    samples = counted(len(trials.reference.indices), "sample") + f" ({outcome.shortcut})" * bool(outcome.shortcut)
+    return f"Tried on {samples}: {gain}, for {' and '.join(costs)}."

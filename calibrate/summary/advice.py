@@ -1,0 +1,68 @@
+"""A run's report, and its warning on a poor result. Both try their advice on the same model and data."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from calibrate.language.passages import Episodes
+from calibrate.load import Loaded
+from calibrate.methods.predictions import POOR_KL
+from calibrate.runtime import RuntimeFailure
+from calibrate.runtime.reference import POOR_DB, Measurement
+from qtools.formats import read_model
+
+if TYPE_CHECKING:
+    from calibrate.report import Report
+    from calibrate.report.advice.trials import Origin
+    from calibrate.report.study import Study
+
+_RUINED_DB = 10.0  # above it, what plain min/max loses is what the default effort wins back
+_SEE_REPORT = "--report FILE.html traces the loss and tries more."
+
+
+def poor_result_warnings(loaded: Loaded, content: bytes, measured: Measurement) -> list[str]:
+    if language := measured.language:
+        is_poor, figure = language["kl"] > POOR_KL, f"its predictions diverge by {language['kl']:.2f} nats a token"
+    else:
+        is_poor, figure = measured.sqnr_db < POOR_DB, f"{measured.sqnr_db:.1f} dB"
+    return [f"The result is poor: {figure}. {_advice(loaded, content, measured)}".rstrip()] if is_poor else []
+
+
+def report_on(loaded: Loaded, content: bytes) -> Report:
+    from calibrate.report.comparison import make_report
+
+    context = loaded.context
+    workers = replace(context.workers, executor=None)  # it may be shut down by the time a report is asked for
+    report = make_report(_study(loaded, content), loaded.judged_on.indices, workers, _origin(loaded, content))
+    return replace(report, _sources=[context.source, content, *context.paths])
+
+
+def _advice(loaded: Loaded, content: bytes, measured: Measurement) -> str:
+    if not loaded.rerun:  # this run is itself a trial
+        return ""
+    if loaded.context.options.effort == "fast" and not measured.language and measured.sqnr_db >= _RUINED_DB:
+        return f"Not tried, to save time: leave out --effort fast. {_SEE_REPORT}"
+    from calibrate.report.comparison import first_finding
+
+    study, workers = _study(loaded, content), loaded.context.workers
+    try:
+        finding = first_finding(study, loaded.judged_on.indices, workers, _origin(loaded, content))
+    except RuntimeFailure:
+        return _SEE_REPORT
+    return str(finding if finding.gain_db else replace(finding, fix=f"{finding.fix} {_SEE_REPORT}"))
+
+
+def _study(loaded: Loaded, content: bytes) -> Study:
+    from calibrate.report.study import Study
+
+    reference = loaded.judged_on
+    study = Study.of(reference.runnable.model.copy(), read_model(content), loaded.context.feedback)
+    return replace(study, samples=reference.samples, next_tokens=reference.next_tokens)
+
+
+def _origin(loaded: Loaded, content: bytes) -> Origin:
+    from calibrate.report.advice.trials import Origin
+
+    text = loaded.data if isinstance(loaded.reference.samples, Episodes) else None
+    return Origin(loaded.rerun, loaded.context.options, len(content), True, loaded.context.samples, text)

@@ -1,0 +1,106 @@
+"""A LiteRT-LM bundle: a header, then sections that hold .tflite models, a tokenizer and metadata."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import struct
+import uuid
+import zlib
+from dataclasses import dataclass
+from typing import Any
+
+from qtools.errors import InputError, import_extra
+
+MAGIC = b"LITERTLM"
+_MAIN, _PREFIX = "prefill_decode", "tf_lite_"
+_MAJOR_VERSION = 1
+_BEGIN_SLOT, _END_SLOT = 6, 8  # of a SectionObject; the generated code cannot set a field in place
+_SIZE = struct.Struct("<Q")
+
+
+@dataclass(frozen=True)
+class Section:
+    kind: str  # as the schema's AnySectionDataType names it
+    role: str  # its model_type, such as "prefill_decode" or "embedder"; may be empty
+    content: memoryview
+
+
+class Bundle:
+    def __init__(self, content: Any, label: str) -> None:
+        self._core = import_extra("litert_lm_builder.litertlm_core", "litertlm", "A .litertlm file")
+        self._peek = import_extra("litert_lm_builder.litertlm_peek", "litertlm", "A .litertlm file")
+        self.label, self.size, whole = label, len(content), memoryview(content)
+        try:
+            if (major := struct.unpack_from("<I", whole, len(MAGIC))[0]) != _MAJOR_VERSION:
+                raise InputError(f"{label} has version {major} of its format, and qtools reads {_MAJOR_VERSION}.")
+            self._header = bytes(whole[: _SIZE.unpack_from(whole, self._core.HEADER_END_LOCATION_BYTE_OFFSET)[0]])
+            self.sections = [self._section(entry, whole) for entry in self._entries(self._header)]
+        except InputError:
+            raise
+        except (struct.error, ValueError, TypeError, AttributeError, IndexError):
+            raise InputError(f"{label} is truncated or damaged. Export, download or copy it again.") from None
+
+    @property
+    def models(self) -> list[Section]:
+        return [section for section in self.sections if section.kind == "TFLiteModel"]
+
+    def model(self, role: str | None = None) -> Section:
+        """By default the language model itself, or the only model."""
+        found = [section for section in self.models if section.role == (role or _MAIN)]
+        found = found or ([] if role else self.models)
+        if len(found) != 1:
+            roles = ", ".join(repr(section.role) for section in self.models) or "none"
+            raise InputError(
+                f"{self.label} has no single model {role or _MAIN!r}. Its models are: {roles}. "
+                "`qtools calibrate --section NAME` chooses one."
+            )
+        return found[0]
+
+    def tokenizer(self) -> tuple[str, bytes]:
+        """The package that reads it, and its file."""
+        for section in self.sections:
+            if section.role in ("", _MAIN) and section.kind == "SP_Tokenizer":
+                return "sentencepiece", bytes(section.content)
+            if section.role in ("", _MAIN) and section.kind == "HF_Tokenizer_Zlib":
+                return "tokenizers", zlib.decompress(section.content[_SIZE.size :])
+        raise InputError("it holds no tokenizer")
+
+    def replacing(self, replaced: Section, content: bytes) -> bytes:
+        """The whole file. The header is edited in place, so that what a newer release wrote there stays."""
+        header, file, block = bytearray(self._header), io.BytesIO(), self._core.BLOCK_SIZE
+        file.write(header)
+        for section, entry in zip(self.sections, self._entries(self._header), strict=True):
+            begin = file.tell() + file.write(bytes(-file.tell() % block))
+            end = begin + file.write(content if section is replaced else section.content)
+            for slot, offset in ((_BEGIN_SLOT, begin), (_END_SLOT, end)):
+                _SIZE.pack_into(header, entry._tab.Pos + entry._tab.Offset(slot), offset)
+        file.seek(0)
+        file.write(self._renamed(bytes(header), content))
+        return file.getvalue()
+
+    def _renamed(self, header: bytes, content: bytes) -> bytes:
+        """Another model must not pass for the old one, and the same inputs must give the same bytes."""
+        system = self._root(header).SystemMetadata()
+        for entry in (
+            self._peek.kvp_to_dict(system.Entries(n)) for n in range(system.EntriesLength() if system else 0)
+        ):
+            if entry.get("key") == "uuid":
+                old = str(entry["value"]).encode()
+                new = str(uuid.UUID(bytes=hashlib.sha256(old + content).digest()[:16], version=4)).encode()
+                return header.replace(old, new) if len(old) == len(new) else header
+        return header
+
+    def _root(self, header: bytes) -> Any:
+        return self._core.schema.LiteRTLMMetaData.GetRootAs(header, self._core.HEADER_BEGIN_BYTE_OFFSET)
+
+    def _entries(self, header: bytes) -> list[Any]:
+        listed = self._root(header).SectionMetadata()
+        return [listed.Objects(number) for number in range(listed.ObjectsLength())]
+
+    def _section(self, entry: Any, whole: memoryview) -> Section:
+        if not len(self._header) <= entry.BeginOffset() <= entry.EndOffset() <= len(whole):
+            raise IndexError
+        kind = self._core.SECTION_DATA_TYPE_TO_STRING_MAP.get(entry.DataType(), "unknown")
+        role = (self._peek.get_model_type(entry) or "").lower().removeprefix(_PREFIX)
+        return Section(kind, role, whole[entry.BeginOffset() : entry.EndOffset()])
