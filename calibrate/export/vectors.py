@@ -12,6 +12,7 @@ from calibrate.runtime.runnable import to_stored
 from calibrate.runtime.tflm import MicroSession
 from calibrate.runtime.workers import Workers
 from qtools.dtypes import Array
+from qtools.errors import InputError, import_extra
 from qtools.formats import read_model
 from qtools.graph import Graph, Tensor
 from qtools.kernels.terms import kernel_terms
@@ -21,7 +22,10 @@ Recording = dict[int, Array]  # by position in the first subgraph's tensors: [sa
 _TRACE_VERSION = 1
 
 
-def record(content: bytes, samples: Samples, indices: list[int], every_operator: bool) -> Recording:
+def record(content: bytes, samples: Samples, every_operator: bool) -> Recording:
+    import_extra("tflite_micro", "tflm", "--vectors")
+    if not (indices := [index for index in range(len(samples)) if samples.graph_of(index) == 0]):
+        raise InputError("The data has no sample for the first signature, which is all that TFLite Micro runs.")
     job = partial(_run, content, samples, indices, every_operator)
     rows = list(Workers(1).stream(job, len(indices), "Running on TFLite Micro"))
     return {position: np.stack([row[position] for row in rows]) for position in rows[0]}
@@ -31,7 +35,9 @@ def _run(content: bytes, samples: Samples, indices: list[int], every_operator: b
     model = read_model(content)
     graph, session = model.graphs[0], MicroSession(model, content, keep_tensors=every_operator)
     position = {tensor: index for index, tensor in enumerate(graph.declared)}
-    inner = [t for op in graph.ops for t in op.outputs if every_operator and t.dtype != "resource"]
+    inner = [
+        t for op in graph.ops for t in op.outputs if every_operator and t.dtype != "resource" and not t.is_variable
+    ]
     for sample in samples.read(indices):
         feed = {tensor.name: to_stored(sample.feed[tensor.name], tensor) for tensor in graph.inputs}
         values = dict(zip(graph.outputs, session.run(feed), strict=True))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,6 +18,7 @@ from calibrate.language.passages import calibration_runs, hold_out, record
 from calibrate.load.holdout import split_samples
 from calibrate.load.language import read_text
 from calibrate.options import Options
+from calibrate.prepare.composites import COMPOSITE
 from calibrate.recipe import Recipe, read_recipe
 from calibrate.rules.rule import FLOAT
 from calibrate.runtime.reference import Reference
@@ -25,7 +26,7 @@ from calibrate.runtime.workers import Workers, available_cores
 from calibrate.targets import target_for
 from qtools.errors import InputError
 from qtools.files import check_writable
-from qtools.formats import ModelSource, read_model
+from qtools.formats import ModelSource, data_files, read_model
 from qtools.graph import Model
 from qtools.graph.edit import name_uniquely, share_equal_constants
 from qtools.graph.validation import validate
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from calibrate.load.saved import Saved
 
 _MEASURED_WHEN_FAST = 12
+_NEEDS_SAMPLES = "Calibration needs samples. Give DATA or saved --statistics, or use --activations dynamic."
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ class Loaded:
     is_held_out: bool
     evaluation: Reference | None
     saved: Saved | None
+    data_files: Sequence[Path] = ()  # of the model
     data: DataSource | None = None  # as it was given
     rerun: Callable[[DataSource | None, Options], Any] | None = None  # the whole pipeline, on the same model
 
@@ -52,21 +55,41 @@ class Loaded:
     def judged_on(self) -> Reference:
         return self.evaluation or self.reference
 
+    def with_activations(self, activations: str) -> Loaded:
+        """The same run for another --activations. Raises `InputError` if the options or the format rule it out."""
+        before, dialect = self.context.options, dialect_of(self.context.format)
+        options = replace(before, activations=activations)
+        dialect.check_options(options)
+        self.context.recipe.check(activations, options.weights)
+        if not (options.has_float_activations or len(self.context.samples) or self.saved):
+            raise InputError(_NEEDS_SAMPLES)
+        original, remarks, io = self.original, self.remarks, self.context.io
+        if not options.has_float_activations and any(op.kind == COMPOSITE for op in original.ops()):
+            original = original.copy()
+            remarks = [*remarks, *dialect.to_float(original)]
+        io = FLOAT if options.has_float_activations else options.io_type if io == before.io_type else io
+        return replace(self, context=replace(self.context, options=options, io=io), original=original, remarks=remarks)
+
     @property
     def size(self) -> int:
         source = self.context.source
-        return Path(source).stat().st_size if isinstance(source, str | os.PathLike) else len(source)
+        if isinstance(source, str | os.PathLike):
+            return sum(path.stat().st_size for path in (Path(source), *self.data_files))
+        return len(source)
 
 
 def load(source: ModelSource, data: DataSource | None, options: Options) -> Loaded:
     recipe = read_recipe(options.recipe) if options.recipe else Recipe()
+    if recipe.activations and options.activations in ("int8", "auto"):
+        options = replace(options, activations=recipe.activations)
     recipe.check(options.activations, options.weights)
-    if data is None and options.statistics is None and (recipe.needs_ranges or not options.has_float_activations):
-        raise InputError("Calibration needs samples. Give DATA or saved --statistics, or use --activations dynamic.")
-    if data is None and options.eval_data is None and options.has_goal:
+    for_integers = not options.has_float_activations and options.activations != "auto"
+    if data is None and options.statistics is None and (recipe.needs_ranges or for_integers):
+        raise InputError(_NEEDS_SAMPLES)
+    if data is None and options.eval_data is None and (options.has_goal or options.max_size):
         raise InputError("A goal is judged on samples. Give DATA or --eval.")
     paths: list[object] = [source, data, options.eval_data, options.recipe, options.statistics, options.tokenizer]
-    paths.append(options.class_names)
+    paths += [options.class_names, *(model_data := data_files(source))]
     paths = [path for path in paths if isinstance(path, str | os.PathLike)]
     if options.save_statistics:
         check_writable(options.save_statistics, paths)
@@ -74,12 +97,14 @@ def load(source: ModelSource, data: DataSource | None, options: Options) -> Load
     validate(original)
     format, dialect = original.format, dialect_of(original.format)
     dialect.check_options(options)
+    if options.onnx_weights and format != "onnx":
+        raise InputError("--onnx-weights is for ONNX models. Leave the flag out.")
     io = (
         FLOAT if options.has_float_activations else options.io or prepare.integer_interface(original) or options.io_type
     )
     if io == "int16" and options.activations != "int16":
         options = replace(options, activations="int16")  # a recalibrated model keeps its interface
-    remarks = dialect.to_float(original, for_integers=not options.has_float_activations)
+    remarks = dialect.to_float(original, for_integers=for_integers)
     name_uniquely(original)
     share_equal_constants(original)
     saved = None
@@ -118,7 +143,7 @@ def load(source: ModelSource, data: DataSource | None, options: Options) -> Load
         options, target, samples, workers, range(len(samples)), (), feedback, recipe, io, format, source, paths
     )
     held_out: list[int] = []
-    if len(samples) and (options.steps or options.has_goal or options.recipe):
+    if len(samples) and (options.steps or options.has_goal or options.max_size or options.recipe):
         fitted, held_out, left_out = split_samples(context, context.runnable(original).is_stream)
         context, remarks = replace(context, fitted=fitted, held_out=held_out), remarks + left_out
     remarks += dialect.reshape_interface(original, context)
@@ -137,7 +162,7 @@ def load(source: ModelSource, data: DataSource | None, options: Options) -> Load
     is_held_out = bool(held_out) and not (saved and np.isin(held_out, saved.statistics.samples).any())
     if text:
         is_held_out = len(fitted_passages) < len(text.passages) and not saved
-    return Loaded(context, original, remarks, reference, is_held_out, on_evaluation or None, saved)
+    return Loaded(context, original, remarks, reference, is_held_out, on_evaluation or None, saved, model_data)
 
 
 def _reference(context: Context, model: Model, held_out: list[int]) -> Reference:

@@ -236,12 +236,13 @@ def _channel_imbalance(layer: Layer, context: Context) -> Fault | None:
 def _weights(layer: Layer, context: Context) -> Fault | None:
     if not layer.weights or _explains(layer, "rounding"):
         return None
+    dense = [Remedy({"dense_scales": "per-channel"})] * (not layer.weights.per_channel)
     return Fault(
         tensor=layer.name,
         cause="weights",
         sentence=f"The layer '{layer.label}' loses more in its weights (SQNR {layer.weights.sqnr_db:.1f} dB) "
         f"and bias than in rounding its result: on its own it has an SQNR of {layer.own_sqnr_db:.1f} dB.",
-        remedies=[PER_CHANNEL, AGAIN, *_more_bits(layer), INT8_WEIGHTS],
+        remedies=[PER_CHANNEL, AGAIN, *dense, *_more_bits(layer), INT8_WEIGHTS],
     )
 
 

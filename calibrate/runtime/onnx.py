@@ -11,6 +11,7 @@ from calibrate.runtime.signs import FlippedSession, flipped
 from qtools.dtypes import Array
 from qtools.errors import import_extra
 from qtools.formats import write_model
+from qtools.formats.external import external_constants
 from qtools.graph import Model
 
 # In `Model.extra`: its int8 tensors will be written as uint8, and so must run on the uint8 kernels.
@@ -19,7 +20,8 @@ _FATAL_ONLY = 4
 
 
 def open_session(model: Model, content: bytes | None = None) -> Session:
-    if content is None and model.extra.get(PLANNED_IN_INT8):
+    has_integers = any(tensor.is_quantized and not tensor.is_constant for tensor in model.tensors())
+    if content is None and has_integers and model.extra.get(PLANNED_IN_INT8):
         return FlippedSession(OnnxSession(model, write_model(flipped(model, "int8"))), model, "int8")
     return OnnxSession(model, content or write_model(model))
 
@@ -31,6 +33,10 @@ class OnnxSession:
         options.intra_op_num_threads = options.inter_op_num_threads = 1
         options.log_severity_level = _FATAL_ONLY
         try:
+            outside = external_constants(content)
+            self.weights = [runtime.OrtValue.ortvalue_from_numpy(values) for values in outside.values()]
+            if outside:
+                options.add_external_initializers(list(outside), self.weights)
             self.session = runtime.InferenceSession(content, options, ["CPUExecutionProvider"], enable_fallback=False)
         except Exception as error:  # its errors have no base class of their own
             raise _failure(error) from None

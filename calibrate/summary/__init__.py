@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -15,21 +15,23 @@ from calibrate.load import Loaded
 from calibrate.plan import Plan
 from calibrate.plan.records import op_name
 from calibrate.recipe import recipe_text
+from calibrate.refine.estimating import judge_on
+from calibrate.refine.selection import Selection
 from calibrate.result import Result
 from calibrate.rules.rule import FLOAT, INT8
 from calibrate.runtime import RuntimeFailure
+from calibrate.summary.accuracy import doubts, task_figures
 from calibrate.summary.advice import poor_result_warnings, report_on
 from calibrate.summary.deployment import UNKNOWN, deployment, deployment_warnings
 from calibrate.summary.interface import interface_remarks
 from calibrate.summary.size import size_remarks
+from calibrate.summary.speed import describe_speed
 from calibrate.summary.tables import describe, operator_rows, tensor_rows
 from qtools.errors import QtoolsError
 from qtools.formats import read_model, write_model
+from qtools.formats.external import total_size
 from qtools.graph import Quantization
 from qtools.text import counted, shorten
-
-if TYPE_CHECKING:
-    from calibrate.search import Outcome
 
 _SUMMARY_VERSION = 1
 
@@ -61,15 +63,15 @@ def refuse_float_operators(candidate: Candidate) -> None:
         )
 
 
-def summarize(
-    loaded: Loaded, candidate: Candidate, *, comparison: dict[str, Any] | None = None, outcome: Outcome | None = None
-) -> Result:
+def summarize(selection: Selection) -> Result:
+    loaded, candidate, goal = selection.loaded, selection.candidate, selection.goal
     context, plan, reference = loaded.context, candidate.plan, loaded.judged_on
     refuse_float_operators(candidate)
     content = strip_inner_names(candidate.content) if context.options.strip_names else candidate.content
     quantized = read_model(content)
     try:
         measured = reference.measure(content, context.runtime_for(candidate.model))
+        judgement = judge_on(candidate, reference)
         verified = context.target.verify(content, context.workers)
     except RuntimeFailure as failure:
         failure.unless_killed()
@@ -86,18 +88,21 @@ def summarize(
         *candidate.choices.overruled(plan),
         *deployment_warnings(context, read_model(candidate.content), verified),
     ]
-    sqnr, language = measured.sqnr, measured.language
-    warnings += poor_result_warnings(loaded, candidate.content, measured)
+    sqnr, language = judgement.sqnr, measured.language
+    warnings += poor_result_warnings(loaded, candidate.content, judgement.sqnr_db, language)
     has_data = bool(len(context.samples) or loaded.evaluation)
     remarks = [*verified.notes, *interface_remarks(candidate, measured), *size_remarks(candidate, loaded.size)]
+    speed, slow = describe_speed(context, reference, measured)
+    remarks += slow + doubts(judgement, len(loaded.evaluation.indices if loaded.evaluation else context.sound))
     summary = _run_summary(loaded, candidate, content, [*remarks, *map(Caution, warnings)])
     summary |= describe(plan, quantized, sqnr) | deployment(context, quantized, content, verified)
     summary["samples"] |= {
         "measured": len(reference.indices) * has_data,
         "held_out": loaded.is_held_out or bool(loaded.evaluation),
     }
-    summary["language"] = language
-    summary |= {"refinement": comparison, "goal": outcome and {"met": outcome.met, "sentence": outcome.sentence}}
+    summary |= {"sqnr_low_db": judgement.sqnr_low_db, "task": task_figures(candidate, judgement)}
+    summary |= {"language": language, "speed": speed, "activations": context.options.activations}
+    summary |= {"refinement": selection.comparison, "goal": goal and asdict(goal)}
     recipe = recipe_text(candidate.scheme.overrides, context.recipe)
     tensors = tensor_rows(plan, candidate.statistics.ranges())
     report = partial(report_on, loaded, candidate.content) if has_data else None
@@ -129,10 +134,14 @@ def _run_summary(loaded: Loaded, candidate: Candidate, content: bytes, more: lis
     return {
         "version": _SUMMARY_VERSION,
         "bytes_before": loaded.size,
-        "bytes_after": len(content),
+        "bytes_after": total_size(content),
         "samples": {"calibrated": len(candidate.statistics.samples), "measured": 0, "held_out": False},
         "refinement": None,
         "goal": None,
+        "language": None,
+        "speed": None,
+        "sqnr_low_db": None,
+        "task": [],
         **UNKNOWN,
         "notes": [remark for remark in remarks if not isinstance(remark, Caution)],
         "warnings": [str(remark) for remark in remarks if isinstance(remark, Caution)],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -9,7 +10,7 @@ from calibrate.language.passages import Episodes
 from calibrate.load import Loaded
 from calibrate.methods.predictions import POOR_KL
 from calibrate.runtime import RuntimeFailure
-from calibrate.runtime.reference import POOR_DB, Measurement
+from calibrate.runtime.reference import POOR_DB
 from qtools.formats import read_model
 
 if TYPE_CHECKING:
@@ -21,12 +22,18 @@ _RUINED_DB = 10.0  # above it, what plain min/max loses is what the default effo
 _SEE_REPORT = "--report FILE.html traces the loss and tries more."
 
 
-def poor_result_warnings(loaded: Loaded, content: bytes, measured: Measurement) -> list[str]:
-    if language := measured.language:
+def poor_result_warnings(
+    loaded: Loaded, content: bytes, sqnr: float, language: Mapping[str, float] | None
+) -> list[str]:
+    if language:
         is_poor, figure = language["kl"] > POOR_KL, f"its predictions diverge by {language['kl']:.2f} nats a token"
     else:
-        is_poor, figure = measured.sqnr_db < POOR_DB, f"{measured.sqnr_db:.1f} dB"
-    return [f"The result is poor: {figure}. {_advice(loaded, content, measured)}".rstrip()] if is_poor else []
+        is_poor, figure = sqnr < POOR_DB, f"{sqnr:.1f} dB"
+    return (
+        [f"The result is poor: {figure}. {_advice(loaded, content, bool(language) or sqnr < _RUINED_DB)}".rstrip()]
+        if is_poor
+        else []
+    )
 
 
 def report_on(loaded: Loaded, content: bytes) -> Report:
@@ -38,10 +45,10 @@ def report_on(loaded: Loaded, content: bytes) -> Report:
     return replace(report, _sources=[context.source, content, *context.paths])
 
 
-def _advice(loaded: Loaded, content: bytes, measured: Measurement) -> str:
+def _advice(loaded: Loaded, content: bytes, is_ruined: bool) -> str:
     if not loaded.rerun:  # this run is itself a trial
         return ""
-    if loaded.context.options.effort == "fast" and not measured.language and measured.sqnr_db >= _RUINED_DB:
+    if loaded.context.options.effort == "fast" and not is_ruined:
         return f"Not tried, to save time: leave out --effort fast. {_SEE_REPORT}"
     from calibrate.report.comparison import first_finding
 

@@ -11,12 +11,13 @@ import numpy as np
 from calibrate.methods.predictions import POOR_KL
 from calibrate.report.advice.remedies import AGAIN, Remedy, general_remedies
 from calibrate.report.advice.trials import Outcome, Trials, Untried
-from calibrate.runtime.reference import POOR_DB, decibels, powers
+from calibrate.runtime.reference import POOR_DB, decibels, powers, timing_of
 from qtools.text import counted
 
 _HELPS_DB, _MENDS_DB = 1.0, 3.0
 _WORTH_MORE_DB = 2.0  # what a remedy must add to an earlier one, which is simpler or cheaper
 _AMPLE_DB = 30.0
+_TIMEABLE = 1e-3  # seconds; the time of a shorter run is mostly noise
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -153,5 +154,9 @@ def _evidence(fault: Fault, outcome: Outcome, trials: Trials) -> str:
     costs += [
         f"{counted(n, 'more operator')} in {dtype}" for dtype, n in (outcome.operators - present.operators).items()
     ]
+    before_run, after_run = timing_of(trials.reference.outputs), outcome.measured.timing
+    is_timed = trials.origin.options.target == "litert" and before_run and (before_run.seconds or 0) > _TIMEABLE
+    if is_timed and before_run and before_run.seconds and after_run and after_run.seconds:
+        costs.append(f"{after_run.seconds / before_run.seconds:.2g} times the float model's latency here")
     samples = counted(len(trials.reference.indices), "sample") + f" ({outcome.shortcut})" * bool(outcome.shortcut)
     return f"Tried on {samples}: {gain}, for {' and '.join(costs)}."

@@ -119,7 +119,7 @@ class Trials:
         else:
             others = sorted(set(self.indices) - set(self.reference.indices)) or self.indices
             data, count, is_cut = self._some(self.study.samples, others, most), min(len(others), most), True
-            options = replace(options, tokenizer=None, statistics=None)
+            options = replace(options, tokenizer=None, statistics=None, samples=None)
         cost = work.calibration(count) * (_RUNS_IN_A_SEARCH if options.has_goal else 1)
         shortcut = f"calibrated on up to {count}" if is_cut else ""
         is_roundable = options.has_float_activations and not options.has_goal and bool(remedy.changes)
