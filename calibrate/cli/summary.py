@@ -33,16 +33,15 @@ def format_summary(summary: dict[str, Any]) -> str:
     ]
     if samples["measured"]:
         kind = "samples that were not fitted" if samples["held_out"] else "of the calibration samples"
-        lines += [
-            "",
-            *([describe_language(language)] if (language := summary["language"]) else map(_task, summary["task"])),
-            *[
-                f"SQNR against the float model: {summary['sqnr_db']:.1f} dB, and very likely at least {low:.1f}."
-                for low in [summary["sqnr_low_db"]]
-                if low is not None
-            ],
-            f"Calibrated on {counted(samples['calibrated'], 'sample')}, and measured on {samples['measured']} {kind}.",
-        ]
+        language, low = summary["language"], summary["sqnr_low_db"]
+        lines += ["", *([describe_language(language)] if language else map(_task, summary["task"]))]
+        if low is not None:
+            lines.append(
+                f"SQNR against the float model: {summary['sqnr_db']:.1f} dB, and very likely {low:.1f} or more."
+            )
+        lines.append(
+            f"Calibrated on {counted(samples['calibrated'], 'sample')}, measured on {samples['measured']} {kind}."
+        )
     if both := summary["refinement"]:
         lines.append(
             f"The baseline gives {both['plain_sqnr_db']:.1f} dB and the refined model "

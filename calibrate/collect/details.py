@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from calibrate.collect.probe import Probe, expose
-from calibrate.collect.statistics import BINS, Statistics
+from calibrate.collect.statistics import BINS, TAIL, Statistics
 from calibrate.context import Context
 from calibrate.data import Samples
 from calibrate.methods.ranges import Histogram, grid_step
@@ -17,6 +17,7 @@ from qtools.dtypes import Array, Range
 from qtools.graph import Model
 
 _ROW_SAMPLES, _GRID_SAMPLES = 48, 4
+_TAIL_LENGTHS = 2
 _VALUES_COUNTED = 1 << 22  # of one tensor over all samples; a larger one is sampled evenly
 
 
@@ -42,7 +43,7 @@ def add_row_peaks(context: Context, model: Model, statistics: Statistics) -> Sta
     single = {
         t.name for t in logits if t.size == t.shape[-1] and not any(size < 0 for size in (t.shape_signature or ())[1:])
     }
-    lowest = {name: float(extremes[name][1].min()) for name in single}
+    lowest = {name: _lowest_to_expect(extremes[name][1]) for name in single}
     if others := {tensor.name for tensor in logits} - single:
         probe = expose(context.runnable(model), others)
         start, indices = partial(_start_rows, probe, context.samples), context.spread(context.fitted, _ROW_SAMPLES)
@@ -50,6 +51,12 @@ def add_row_peaks(context: Context, model: Model, statistics: Statistics) -> Sta
             for name, peak in rows:
                 lowest[name] = min(lowest.get(name, np.inf), peak)
     return replace(statistics, lowest_row_peaks=lowest)
+
+
+def _lowest_to_expect(peaks: Array) -> float:
+    """A row that lies wholly below the range comes out flat, so room is left for the tail of the samples' peaks."""
+    tail = np.sort(peaks)[:TAIL]
+    return float(tail[0] - _TAIL_LENGTHS * (tail[-1] - tail).mean())
 
 
 def add_grids(context: Context, statistics: Statistics) -> Statistics:

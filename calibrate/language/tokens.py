@@ -1,5 +1,6 @@
 """Token ids from what the user has: an array named `tokens`, or a text and its tokenizer."""
 
+import json
 import os
 import zipfile
 import zlib
@@ -90,9 +91,9 @@ def _encoder(source: ModelSource) -> Callable[[str], list[int]]:
         if package == "sentencepiece":
             encode: Callable[[str], list[int]] = module.SentencePieceProcessor(model_proto=content).encode
             return encode
-        tokenizer = module.Tokenizer.from_str(content.decode("utf-8-sig"))
+        whole = json.loads(content.decode("utf-8-sig")) | {"truncation": None, "padding": None}
+        tokenizer = module.Tokenizer.from_str(json.dumps(whole))
+        compiled = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # from version 1 on
     except Exception as error:  # the packages raise nothing narrower
         raise unreadable(error) from None
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return lambda text: list(tokenizer.encode(text).ids)
+    return lambda text: list(compiled.encode(text).ids)

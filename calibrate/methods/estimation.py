@@ -12,7 +12,7 @@ _ROWS, _DRAWS = 2048, 8
 _TRUST = 16  # samples; the simulation counts as this many beside those that were measured
 _UNSEEN = 3.0  # samples' worth of error, that a set may have missed
 _UNSEEN_RANGE = 12.0  # the same, for the samples that set the ranges
-_STANDARD_ERRORS = 2.0
+_STANDARD_ERRORS, _LEAST_WIN_DB = 2.0, 0.25
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def is_clearly_better(first: Estimate, second: Estimate) -> bool:
     gains = 10 * np.log10((second.each + 1e-30) / (first.each + 1e-30))
     count = len(gains)
     error = float(gains.std()) / math.sqrt(max(count - 1, 1))
-    return ratio > (1.3 + 2 / max(count - 1, 1)) * error  # Student's t, about, at one in ten
+    return ratio > _LEAST_WIN_DB + (1.3 + 2 / max(count - 1, 1)) * error  # Student's t, about, at one in ten
 
 
 def _carried(logits: Array, deviation: float, step: float) -> Array:

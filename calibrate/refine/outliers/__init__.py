@@ -8,6 +8,7 @@ from calibrate.dialects import dialect_of
 from calibrate.prepare import prepare
 from calibrate.prepare.norms.standins import NORM
 from calibrate.refine.baseline import measure
+from calibrate.refine.outliers.attention import centre_values
 from calibrate.refine.outliers.channels import add_knees, shrink_outlier_channels
 from calibrate.refine.outliers.feedforward import find_blocks, split_blocks
 from calibrate.refine.outliers.survey import survey
@@ -53,4 +54,6 @@ def tame_outliers(model: Model, context: Context) -> Remarks:
         moved := sum(shrink_outlier_channels(graph, found, shared) for graph in model.graphs)
     ):
         notes.append(f"Moved {counted(moved, 'outlier channel')} around the norms into the weights.")
+    if centred := sum(map(centre_values, model.graphs)):
+        notes.append(f"Took the mean out of the values of {counted(centred, 'attention')} over many keys.")
     return notes

@@ -2,13 +2,15 @@
 
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter
+from flatbuffers import flexbuffers
 
 from qtools.formats import write_model
 from qtools.graph import Model, Signature
-from tests.calibrate.prepare.transformers import rms
+from tests.calibrate.prepare.transformers import EPSILON, rms
 from tests.support import Builder
 
 VOCABULARY, WIDTH, SLOTS, PREFILL, LENGTH = 96, 64, 32, 8, 24
+ATTRIBUTES = bytes(flexbuffers.Dumps({"epsilon": EPSILON}))
 
 
 def passages(count, seed=0):
@@ -62,7 +64,7 @@ def cached(keys=("prefill", "decode")):
             inner = Builder()
             bodies.append(inner.graph(rms(inner, inner.input("x", x.shape), inner.input("gain", gain.shape), None)))
             result = b.op("STABLEHLO_COMPOSITE", [x, gain], decomposition_subgraph_index=len(keys) + len(bodies) - 1)
-            b.ops[-1].options["name"] = "odml.rms_norm"
+            b.ops[-1].options |= {"name": "odml.rms_norm", "composite_attributes": np.frombuffer(ATTRIBUTES, np.uint8)}
             return result
 
         def attend(queries, *new, b=b, inputs=inputs, outputs=outputs):

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 
@@ -60,8 +62,8 @@ def files(tmp_path):
     tokenizers = pytest.importorskip("tokenizers")
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"wörd{n}": n for n in range(VOCABULARY)}, "wörd0"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    tokenizer.enable_truncation(5)
-    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    truncation = {"truncation": {"direction": "Right", "max_length": 5, "strategy": "LongestFirst", "stride": 0}}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(json.loads(tokenizer.to_str()) | truncation))
     (tmp_path / "model.tflite").write_bytes(cached())
     return tmp_path / "model.tflite", tmp_path / "text.txt", tmp_path / "tokenizer.json"
 

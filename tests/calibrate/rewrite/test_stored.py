@@ -113,8 +113,8 @@ def test_a_recipe_sets_each_operators_activations_weights_and_block(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"activations": "dynamic", "target": "tflm"}, "only LiteRT has"),
-        ({"activations": "float32", "target": "ethos-u"}, "only LiteRT has"),
+        ({"activations": "dynamic", "target": "tflm"}, "only LiteRT"),
+        ({"activations": "float32", "target": "ethos-u"}, "only LiteRT"),
         ({"activations": "dynamic", "io": "int8"}, "--io is about integer activations"),
         ({"weights": "int2"}, "needs --activations dynamic"),
         ({"activations": "dynamic", "weights": "float16"}, "needs --activations float32"),

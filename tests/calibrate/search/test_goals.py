@@ -39,7 +39,13 @@ def raised(result):
     return {row["name"]: row["precision"] for row in result.summary["exceptions"]}
 
 
-def test_only_the_weak_spot_is_raised():
+@pytest.fixture
+def wide(monkeypatch):
+    """In narrower layers the conversions cost more than int16 throughout."""
+    monkeypatch.setitem(globals(), "WIDTH", 256)
+
+
+def test_only_the_weak_spot_is_raised(wide):
     b, content = chain()
     result = run(b, content, min_sqnr=28, strict=True)
     assert raised(result) == dict.fromkeys(["weak/up", "weak/move", "weak/down"], "int16")
@@ -102,7 +108,7 @@ def test_the_saved_recipe_gives_the_same_bytes(tmp_path, effort):
     assert again.summary["samples"] == found.summary["samples"] and again.model == found.model
 
 
-def test_a_large_model_is_measured_in_groups(monkeypatch):
+def test_a_large_model_is_measured_in_groups(monkeypatch, wide):
     monkeypatch.setattr(trials, "_MEASUREMENTS", 12)
     monkeypatch.setattr(trials, "_FIRST_GROUPS", 8)
     b = Builder()

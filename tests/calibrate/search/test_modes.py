@@ -31,7 +31,7 @@ def hybrid(b):
     ("build", "precisions"),
     [
         (lambda b: backbone(b, 32), {"int8"}),
-        (lambda b: block(b, b.input("x", (1, 64, 128))), {"dynamic", "float32"}),
+        (lambda b: block(b, b.input("x", (1, 256, 64))), {"dynamic", "float32"}),
         (hybrid, {"int8", "dynamic", "float32"}),
     ],
 )

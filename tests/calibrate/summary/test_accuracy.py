@@ -11,7 +11,7 @@ from tests.support import Builder, run_litert, worst_sqnr
 def classifier(seed):
     b = Builder(seed)
     hidden = b.dense(b.input("x", (1, 16)), 32, activation=RELU)
-    return b, b.bytes(b.op("SOFTMAX", [b.dense(hidden, 6, weights=30 * b.weights((6, 32), 32))], beta=1.0))
+    return b, b.bytes(b.op("SOFTMAX", [b.dense(hidden, 6, weights=12 * b.weights((6, 32), 32))], beta=1.0))
 
 
 @pytest.mark.parametrize("effort", ["fast", "default"])
