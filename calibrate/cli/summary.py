@@ -37,7 +37,7 @@ def format_summary(summary: dict[str, Any]) -> str:
         lines += ["", *([describe_language(language)] if language else map(_task, summary["task"]))]
         if low is not None:
             lines.append(
-                f"SQNR against the float model: {summary['sqnr_db']:.1f} dB, and very likely {low:.1f} or more."
+                f"SQNR against the float model: {summary['sqnr_db']:.1f} dB, very likely {low:.1f} or more."
             )
         lines.append(
             f"Calibrated on {counted(samples['calibrated'], 'sample')}, measured on {samples['measured']} {kind}."
