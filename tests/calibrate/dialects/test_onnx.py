@@ -244,11 +244,11 @@ def test_outputs_that_are_inputs_or_each_other(io):
     assert ([end.name for end in session(result.model).get_outputs()], result.sqnr_db > 30) == (ends, True)
 
 
-def test_a_float16_model_is_refused():
+def test_a_float64_model_is_refused():
     net = Net()
-    x = net.op("Cast", net.input("x", [1, 8]), to=onnx.TensorProto.FLOAT16)
-    with pytest.raises(InputError, match="computes in float16"):
-        quantize(net.bytes(net.op("MatMul", x, net.weights(8, 4).astype(np.float16))), net.samples())
+    x = net.op("Cast", net.input("x", [1, 8]), to=onnx.TensorProto.DOUBLE)
+    with pytest.raises(InputError, match="computes in float64"):
+        quantize(net.bytes(net.op("MatMul", x, net.op("Cast", net.weights(8, 4), to=11))), net.samples())
 
 
 def test_an_operator_that_the_runtime_lacks_is_named():

@@ -65,8 +65,8 @@ def test_the_equivalent_computes_the_same_in_integers(kind, build, options):
 
 def test_an_operator_stays_if_its_equivalent_has_no_kernel_either():
     b = Builder()
-    content = b.bytes(power(0.5)(b, b.input("x", SHAPE)))
-    assert "POW" in kinds(repaired(content, b.samples(2), **TFLM)[0])
+    content = b.bytes(b.op("L2_POOL_2D", [b.input("x", SHAPE)], (1, 2, 2, 4), **POOL))
+    assert kinds(repaired(content, b.samples(2), **TFLM)[0]) == ["L2_POOL_2D"]
 
 
 def test_a_bias_is_folded_through_reshapes():
