@@ -22,9 +22,10 @@ _NPUS = {55: (32, 64, 128, 256), 65: (256, 512), 85: (128, 256, 512, 1024, 2048)
 CHOICES: dict[str, tuple[str, ...]] = {
     "effort": tuple(STEPS_BY_EFFORT),
     "method": ("minmax", "percentile", "sample-percentile", "moving-average", "mse", "kl"),
-    "activations": ("int8", "int16", "uint8", "dynamic", "float32"),
+    "activations": ("int8", "int16", "uint8", "dynamic", "float32", "auto"),
     "weights": ("int8", "int4", "int2", "float16"),
     "dense_scales": ("per-tensor", "per-channel"),
+    "onnx_weights": ("int8", "int8-full", "uint8"),
     "io": ("float32", "int8", "uint8", "int16"),
     "target": ("litert", "tflm", "ethos-u"),
     "skip": STEPS,
@@ -36,11 +37,13 @@ SOURCE_SUFFIXES = (".c", ".cc", ".cpp", ".cxx")
 def weights_fault(activations: str, weights: str, block: int, setting: str) -> str | None:
     """Why no kernel takes that combination. `setting` formats a name and a value as the user writes them."""
     say = setting.format
+    if activations == "auto":
+        activations = "float32" if weights == "float16" else "dynamic"
     if weights == "float16" and activations != "float32":
         return f"{say('weights', weights)} needs {say('activations', 'float32')}"
     if weights == "int2" and activations not in ("dynamic", "float32"):
         return f"{say('weights', weights)} needs {say('activations', 'dynamic')}: no all-integer kernel takes it"
-    if block and (weights, activations) not in (("int4", "dynamic"), ("int4", "float32")):
+    if block and not (weights in ("int4", "int2") and activations in ("dynamic", "float32")):
         return f"{say('block', block)} needs {say('weights', 'int4')} and {say('activations', 'dynamic')}"
     if block % 32:
         return f"{say('block', block)} has no fast kernel. Give a multiple of 32"
@@ -60,6 +63,7 @@ class Options:
     block: int | None = None
     per_tensor: bool = False
     dense_scales: str | None = None
+    onnx_weights: str | None = None
     io: str | None = None
     target: str = "litert"
     npu: str | None = None
@@ -69,6 +73,7 @@ class Options:
     min_sqnr: float | None = None
     max_drop: float | None = None
     max_arena: int | None = None
+    max_size: int | None = None
     eval_data: DataSource | None = None
     input_shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     feedback: Mapping[str, str] = field(default_factory=dict)
@@ -92,9 +97,9 @@ class Options:
         for name, allowed in CHOICES.items():
             given = getattr(self, name)
             for value in given if name == "skip" and not isinstance(given, str) else [given]:
-                if value not in allowed and not (value is None and name in ("method", "io", "npu", "dense_scales")):
+                if value not in allowed and not (value is None and getattr(Options, name) is None):
                     raise InputError(f"{name} cannot be {value!r}. Choose from: {', '.join(allowed)}.")
-        for name in ("samples", "jobs", "block", "max_arena"):
+        for name in ("samples", "jobs", "block", "max_arena", "max_size"):
             if (count := getattr(self, name)) is not None and not (isinstance(count, Integral) and int(count) >= 1):
                 raise InputError(f"--{name.replace('_', '-')} is {count!r}. Give a whole number, 1 or more.")
         if self.min_sqnr is not None and not math.isfinite(self.min_sqnr):
@@ -105,14 +110,16 @@ class Options:
             raise InputError("--percentiles takes a low and a high value from 0 to 100, such as: 1 99.")
         if self.percentiles and "percentile" not in (self.method or ""):
             raise InputError("--percentiles needs --method percentile or --method sample-percentile.")
-        if self.io == "int16" and self.activations != "int16":
+        if self.io == "int16" and self.activations not in ("int16", "auto"):
             raise InputError("--io int16 needs --activations int16.")
         self._check_weights()
         if self.npu and self.target != "ethos-u":
             raise InputError("--npu needs --target ethos-u.")
         if self.max_arena and self.target == "litert":
             raise InputError("--max-arena is about TFLite Micro's memory. Add --target tflm or --target ethos-u.")
-        if self.record_only and (self.has_goal or self.max_arena):
+        if self.activations == "auto" and (self.record_only or self.statistics or self.save_statistics):
+            raise InputError("Recorded ranges and statistics are for one kind of activations. Name it, not auto.")
+        if self.record_only and (self.has_goal or self.max_arena or self.max_size):
             raise InputError("--record-only quantizes nothing, so it cannot meet a goal. Leave out one of the two.")
         if self.record_only and self.save_statistics:
             raise InputError("--record-only skips the repairs that saved statistics need. Make them in two runs.")
@@ -133,7 +140,7 @@ class Options:
             if self.target != "litert":
                 raise InputError(
                     f"--activations {self.activations} computes in float32, with kernels for quantized weights that "
-                    f"only LiteRT has. For --target {self.target}, use --activations int8 or int16."
+                    f"only LiteRT and ONNX Runtime have. For --target {self.target}, use --activations int8 or int16."
                 )
             for name in ("io", "method", "strict", "statistics", "save_statistics", "record_only"):
                 if getattr(self, name) not in (None, False, "float32"):
@@ -145,6 +152,11 @@ class Options:
     @property
     def has_float_activations(self) -> bool:
         return self.activations in ("dynamic", "float32")
+
+    @property
+    def weight_storage(self) -> str:
+        """Of an ONNX model's 8-bit weights."""
+        return self.onnx_weights or ("uint8" if self.activations == "uint8" else "int8")
 
     @property
     def steps(self) -> frozenset[str]:

@@ -2,8 +2,10 @@
 
 import argparse
 import json
+import re
 import sys
 from dataclasses import fields
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from calibrate.pipeline import calibrate
 from calibrate.result import refuse_source_name
 from qtools.errors import InputError, import_extra
 from qtools.files import check_writable, write_atomically
+from qtools.formats import data_files
 from qtools.text import printable
 
 
@@ -30,7 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--skip", action="append", choices=CHOICES["skip"], help="switch a step off; may be repeated")
     add("--min-sqnr", type=float, metavar="DB", help="raise operators' precision until every output reaches this")
     add("--max-drop", type=float, metavar="POINTS", help="the same, for the loss of top-1 accuracy on --eval")
-    add("--max-arena", type=int, metavar="BYTES", help="keep TFLite Micro's tensor arena within this")
+    add("--max-size", type=_bytes, metavar="BYTES", help="the most accurate model within this, such as 250kB or 1.5MB")
+    add("--max-arena", type=_bytes, metavar="BYTES", help="keep TFLite Micro's tensor arena within this")
     add("--eval", dest="eval_data", type=Path, metavar="DATA", help="measure on this data, not on held-out samples")
     add("--recipe", type=Path, metavar="FILE.toml", help="precision, method or range by operator or tensor")
     add("--save-recipe", type=Path, metavar="FILE.toml", help="write the precisions that were chosen")
@@ -43,13 +47,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--activations",
         choices=CHOICES["activations"],
-        help="default: int8; dynamic suits transformers on a CPU; float32 quantizes the weights alone; "
-        "uint8 is for Circle and ONNX",
+        help="default: int8; auto picks the best; dynamic suits transformers on a CPU; "
+        "float32 quantizes the weights alone; uint8 is for Circle and ONNX",
     )
     add("--weights", choices=CHOICES["weights"], help="default: int8")
     add("--block", type=int, metavar="N", help="for int4: a scale for every N weights of a row, such as 32")
     add("--per-tensor", action="store_true", help="one weight scale for each tensor, for older runtimes")
     add("--dense-scales", choices=CHOICES["dense_scales"], help="for dense layers alone (default for tflm: per-tensor)")
+    add(
+        "--onnx-weights",
+        choices=CHOICES["onnx_weights"],
+        help="default: int8, limited so that no CPU saturates; int8-full needs VNNI or Arm; uint8 is slower",
+    )
     add("--strip-names", action="store_true", help="drop the names of all tensors but the inputs and outputs")
     add("--io", choices=CHOICES["io"], help="type of inputs and outputs (default: float32 for litert, else integer)")
     add("--strict", action="store_true", help="fail if any operator stays float")
@@ -77,6 +86,7 @@ def run(args: argparse.Namespace) -> int:
     ending = "recorded" if args.record_only else args.activations or "int8"
     output = args.output or args.model.parent / f"{args.model.stem}_{ending}{args.model.suffix}"
     inputs = [args.model, args.data, args.eval_data, args.recipe, args.statistics, args.tokenizer, args.class_names]
+    inputs += data_files(args.model)
     written = [
         path for path in (output, args.report, args.save_recipe, args.save_statistics, args.save_compiled) if path
     ]
@@ -114,6 +124,12 @@ def run(args: argparse.Namespace) -> int:
     summary = {"output": str(output), **result.summary}
     print(json.dumps(summary, indent=2) if args.json else format_summary(summary))
     return 0 if result.goal_met else 1
+
+
+def _bytes(text: str) -> int:
+    if not (found := re.fullmatch(r"(\d+\.?\d*|\.\d+) *(|k|m|g|ki|mi|gi)b?", text.strip().lower())):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 250000, 250kB, 1.5MB or 2MiB")
+    return int(Decimal(found[1]) * (1024 if "i" in found[2] else 1000) ** " kmg".index(found[2][:1]))
 
 
 def _pair(text: str) -> tuple[str, str]:

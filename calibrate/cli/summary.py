@@ -3,9 +3,15 @@
 from typing import Any
 
 from calibrate.methods.predictions import describe_language
+from calibrate.runtime.timing import describe_latency
 from qtools.text import columns, counted, printable, shorten
 
 _NAMES_SHOWN = 3
+_FIGURES = {
+    "top1_agreement": "the largest value is in the same place for {:.1%} of the samples",
+    "cosine": "cosine {:.4f}",
+    "worst_column_sqnr_db": "worst column {:.1f} dB",
+}
 
 
 def format_summary(summary: dict[str, Any]) -> str:
@@ -21,6 +27,7 @@ def format_summary(summary: dict[str, Any]) -> str:
         *_exceptions(summary["exceptions"]),
         *map(printable, summary["notes"]),
         *_deployment(summary),
+        *describe_latency(summary.get("speed")),
         "",
         columns([("", "name", "type", "scale", "zero point", "SQNR"), *_ends(summary)]),
     ]
@@ -28,19 +35,27 @@ def format_summary(summary: dict[str, Any]) -> str:
         kind = "samples that were not fitted" if samples["held_out"] else "of the calibration samples"
         lines += [
             "",
-            f"Calibrated on {counted(samples['calibrated'], 'sample')}. "
-            f"SQNR is against the float model, on {samples['measured']} {kind}.",
+            *([describe_language(language)] if (language := summary["language"]) else map(_task, summary["task"])),
+            *[
+                f"SQNR against the float model: {summary['sqnr_db']:.1f} dB, and very likely at least {low:.1f}."
+                for low in [summary["sqnr_low_db"]]
+                if low is not None
+            ],
+            f"Calibrated on {counted(samples['calibrated'], 'sample')}, and measured on {samples['measured']} {kind}.",
         ]
-    if language := summary.get("language"):
-        lines.append(describe_language(language))
     if both := summary["refinement"]:
         lines.append(
-            f"Plain rounding gives {both['plain_sqnr_db']:.1f} dB and the refined model "
-            f"{both['refined_sqnr_db']:.1f} dB; the {both['kept']} one was kept."
+            f"The baseline gives {both['plain_sqnr_db']:.1f} dB and the refined model "
+            f"{both['refined_sqnr_db']:.1f} dB; the {'baseline' if both['kept'] == 'plain' else 'refined one'} was kept."
         )
     if summary["goal"]:
         lines.append(summary["goal"]["sentence"])
     return "\n".join(lines)
+
+
+def _task(row: dict[str, Any]) -> str:
+    figures = (text.format(row[key]) for key, text in _FIGURES.items() if key in row)
+    return printable(f"Output {shorten(row['output'])!r}: {'; '.join(figures)}.")
 
 
 def _is_integer(summary: dict[str, Any]) -> bool:
@@ -87,6 +102,7 @@ def _ends(summary: dict[str, Any]) -> list[tuple[object, ...]]:
         )
         for side in ("input", "output")
         for end in summary[side + "s"]
+        if not summary["language"] or end.get("sqnr_db") is not None or end["type"] not in ("float32", "int32")
     ]
 
 

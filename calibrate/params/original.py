@@ -13,6 +13,8 @@ from calibrate.plan.records import op_name
 from calibrate.rewrite import rewrite
 from calibrate.rules.rule import FLOAT, INT8, INT16, Table
 from calibrate.rules.tflite import recurrent
+from calibrate.targets.releases import with_runtime_version
+from calibrate.targets.vendors import avoid_vendor_faults
 from qtools.dtypes import Array, Range
 from qtools.errors import InputError
 from qtools.graph import Model, Op, Tensor
@@ -21,7 +23,7 @@ from qtools.graph.encoding import encoded_range
 
 _INTO_QUANTIZED = "import into the quantized model that it was exported from"
 _TOLERANCE, _NEXT_TO_NOTHING = 1.01, 1e-3
-_FORMS = ("", f"/{INT8}", f"/{INT16}")  # what `rewrite` adds to a tensor's name
+_FORMS = ("", f"/{INT8}", f"/{INT16}", "/inner")  # what `rewrite` or a target adds to a tensor's name
 
 
 def quantize_original(model: Model, parameters: Parameters, table: Table) -> tuple[Model, list[str]]:
@@ -35,10 +37,11 @@ def quantize_original(model: Model, parameters: Parameters, table: Table) -> tup
     for op in model.ops():
         if (rule := table.get(op)) and rule.recurrent:  # any will do: the file has the encodings that follow from them
             ranges |= {recurrent.part_name(op, part): (-1.0, 1.0) for part in recurrent.PARTS}
-    rewritten = rewrite(make_plan(model, table, ranges, _scheme(model, entries)))
+    rewritten = rewrite(make_plan(model, table, ranges, _scheme(model, entries, table)))
+    if _strays(rewritten.model, entries):  # it may have been made for TFLite Micro
+        avoid_vendor_faults(rewritten.model)
     tensors = {t.name: t for t in rewritten.model.tensors() if t.is_quantized}
-    strays = [name for name, entry in entries.items() if name not in tensors or not entry.describes(tensors[name])]
-    if strays := strays or [name for name in tensors if name not in entries]:
+    if strays := _strays(rewritten.model, entries):
         raise InputError(
             f"{parameters.source} does not fit this float model: they differ at the tensor {strays[0]!r}. It is for "
             "another model or --target, or for a graph that was rewritten as it was quantized. Check the two, or "
@@ -62,7 +65,14 @@ def quantize_original(model: Model, parameters: Parameters, table: Table) -> tup
                 "another model, or those weights were equalized or refitted, as they are at the default effort. "
                 f"Export from a model made with --effort fast, or {_INTO_QUANTIZED}."
             )
-    return rewritten.model, warnings
+    return with_runtime_version(rewritten.model), warnings
+
+
+def _strays(model: Model, entries: dict[str, Entry]) -> list[str]:
+    """The tensors on which the file and the model differ."""
+    tensors = {t.name: t for t in model.tensors() if t.is_quantized}
+    unlike = [name for name, entry in entries.items() if name not in tensors or not entry.describes(tensors[name])]
+    return unlike or [name for name in tensors if name not in entries]
 
 
 def _fits(stored: Tensor, source: Tensor, natural: Array) -> bool:
@@ -91,7 +101,7 @@ def _range(entry: Entry) -> Range:
     return (max(low, -high) if entry.dtype == INT16 and not entry.quantization.zero_point.any() else low), high
 
 
-def _scheme(model: Model, entries: dict[str, Entry]) -> Scheme:
+def _scheme(model: Model, entries: dict[str, Entry], table: Table) -> Scheme:
     precisions = {op_name(op): _precision(op, entries) for op in model.ops()}
     counts = Counter(precisions.values())
     ends = [t for entry in model.entry_points() for t in [*entry.inputs.values(), *entry.outputs.values()]]
@@ -101,7 +111,10 @@ def _scheme(model: Model, entries: dict[str, Entry]) -> Scheme:
         any(len(entry.quantization.scale) > 1 for entry in entries.values()),
     )
     io = next((entries[t.name].dtype for t in ends if t.dtype == FLOAT and t.name in entries), FLOAT)
-    return Scheme(default, io, {name: Override.to(own, "as in the file") for name, own in precisions.items()})
+    overrides = {name: Override.to(own, "as in the file") for name, own in precisions.items()}
+    layers = {op: entries.get(op.input(1).name) for op in model.ops() if table.layer(op)}
+    per_channel = {op_name(op): len(entry.quantization.scale) > 1 for op, entry in layers.items() if entry}
+    return Scheme(default, io, overrides, per_channel=per_channel)
 
 
 def _precision(op: Op, entries: dict[str, Entry]) -> str:

@@ -16,6 +16,7 @@ from calibrate.prepare.loops import replace_loops
 from calibrate.prepare.loops.lists import read_lists, refuse_flex
 from calibrate.prepare.loops.rolling import fuse_unrolled_lstms
 from calibrate.prepare.loops.state import remove_resets
+from calibrate.prepare.masks.idle import remove_idle_masks
 from calibrate.prepare.masks.inputs import shrink_all_masks
 from calibrate.prepare.mediapipe import standardize_transposed_convolutions
 from calibrate.prepare.norms import rebuild_norms, spell_out_norms
@@ -43,6 +44,7 @@ __all__ = [
 
 
 REPAIRS: tuple[Rewrite, ...] = (
+    remove_idle_masks,
     shrink_all_masks,
     remove_idle_clamps,
     cast_ids_first,
@@ -66,7 +68,7 @@ REPLACING: tuple[Rewrite, ...] = (
     fuse_unrolled_lstms,
 )
 LOWERINGS: tuple[Rewrite, ...] = (spell_out_norms, lower_operators)  # into operators that the target runs
-FOR_FLOAT_ACTIVATIONS: tuple[Rewrite, ...] = (complete_layers, use_weight_kernels)
+FOR_FLOAT_ACTIVATIONS: tuple[Rewrite, ...] = (remove_idle_masks, complete_layers, use_weight_kernels)
 
 
 def to_float(model: Model, *, for_integers: bool = True) -> list[str]:

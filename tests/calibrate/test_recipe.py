@@ -70,7 +70,7 @@ def test_a_pin_is_kept_or_warned_of(tmp_path):
         ("[[operator]]\nname = '*'\nprecison = 'int8'", "Did you mean 'precision'"),
         ("[[operator]]\nname = '*'\nprecision = 16", 'one of: "int8"'),
         ("[[operator]]\nname = ['*']\nprecision = 'int8'", "text in quotes"),
-        ("[[operator]]\nname = '*'", "a precision or a method"),
+        ("[[operator]]\nname = '*'", "is incomplete"),
         ("[[operator]]\nname = 'block3/dense'\nprecision = 'int8'", "Did you mean 'block2/dense'"),
         ("[[operator]]\ntype = 'softmax'\nprecision = 'int8'", "Did you mean 'SOFTMAX'"),
         ("[[operator]]\ntype = 'SOFTMAX'\nname = 'block*'\nmethod = 'kl'", "no SOFTMAX has"),

@@ -8,12 +8,14 @@ from calibrate.context import Context, Remarks
 from calibrate.dialects.onnx.branches import open_branches
 from calibrate.dialects.onnx.dequantize import dequantize
 from calibrate.dialects.onnx.folding import fold_constants, learn_shapes, learn_types
-from calibrate.dialects.onnx.fusing import fuse_layers, respell_copies
+from calibrate.dialects.onnx.fusing import fuse_layers, respell_copies, unwrap_softmaxes
 from calibrate.dialects.onnx.halves import widen_ends, widen_halves
 from calibrate.dialects.onnx.islands import keep_islands_float, leave_sums_unrounded
 from calibrate.dialects.onnx.upgrade import become, reread, upgrade
+from calibrate.dialects.onnx.weights import sign_weights, tie_tables
 from calibrate.dialects.unsigned import to_unsigned
 from calibrate.options import Options
+from calibrate.plan.forms import check_block
 from calibrate.prepare.split_outputs import split_outputs
 from calibrate.rules.onnx import TABLE
 from calibrate.rules.rule import FLOAT, PACKED
@@ -30,14 +32,22 @@ def calibrate_branches(model: Model, context: Context) -> Remarks:
     return remarks
 
 
-REPAIRS = FOR_FLOAT_ACTIVATIONS = (calibrate_branches,)
+REPAIRS = (calibrate_branches,)
+FOR_FLOAT_ACTIVATIONS = (calibrate_branches, tie_tables)
 LOWERINGS = ()  # ONNX Runtime has norms and masks of its own, which stay float
 
 
 def check_options(options: Options) -> None:
+    is_narrow = options.weights in ("int4", "int2")
+    if is_narrow and not options.has_float_activations:
+        raise InputError(
+            f"ONNX Runtime has no kernels for --weights {options.weights} between 8-bit activations. "
+            "Add --activations dynamic."
+        )
+    check_block(TABLE, options.block)
     refusals = {
         f"--activations {options.activations}": options.activations == "int16" and "has no int16 kernels",
-        f"--weights {options.weights}": options.weights != "int8" and "has no int4 kernels for 8-bit activations",
+        "--per-tensor": options.per_tensor and is_narrow and "runs weights below 8 bits only in blocks",
         f"--target {options.target}": options.target != "litert" and "is the only target for ONNX",
         "--strip-names": options.strip_names and "connects operators by their tensors' names",
         "--record-only": options.record_only and "reads no recorded ranges (use --save-statistics)",
@@ -56,6 +66,8 @@ def to_float(model: Model, *, for_integers: bool = True) -> list[str]:
     _check_layers(model)
     graph = model.graphs[0]
     notes += fuse_layers(graph)
+    if not for_integers:
+        unwrap_softmaxes(graph)
     drop_dead_ops(graph)
     keep_islands_float(graph, TABLE)
     name_uniquely(model)
@@ -78,8 +90,8 @@ def reshape_interface(model: Model, context: Context) -> Remarks:
 
 
 def export(quantized: Model, options: Options) -> Model:
-    # On x86 without VNNI, ONNX Runtime's kernels for int8 weights saturate. Those for uint8 are exact everywhere.
-    model = to_unsigned(quantized)
+    model = to_unsigned(quantized)  # the fast kernels take uint8 activations
+    sign_weights(model.graphs[0], options.weight_storage)
     respell_copies(model.graphs[0])
     leave_sums_unrounded(model.graphs[0])
     _finish_nested(model)

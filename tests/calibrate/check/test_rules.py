@@ -20,7 +20,9 @@ NOT_RUN = ("scale 0", "zero point 200", "no scale", "no weights", "fused TANH", 
 
 
 def effects(model, target):
-    return {(finding.rule, finding.effect) for finding in lint(write_model(model), target)}
+    """On the runtimes that are installed, so not on vendors' kernels or old releases."""
+    found = lint(write_model(model), target)
+    return {(finding.rule, finding.effect) for finding in found if finding.rule not in ("vendor-kernel", "old-runtime")}
 
 
 def in_float(model):
