@@ -14,7 +14,7 @@ def subgraph(net, body, inputs=(), types=None):
     results = body()
     nodes = net.nodes[first:]
     net.nodes[first:] = [
-        helper.make_node("Constant", [], [f"unused_{first + n}"], value_int=0) for n in range(len(nodes))
+        helper.make_node("Constant", [], [f"unused_{nodes[n].output[0]}"], value_int=0) for n in range(len(nodes))
     ]
     ends = [helper.make_tensor_value_info(name, (types or {}).get(n, FLOAT), None) for n, name in enumerate(results)]
     return helper.make_graph(nodes, f"graph_{first}", list(inputs), ends)

@@ -78,7 +78,7 @@ def test_recurrent_weights_have_eight_bits(kind, directions, tmp_path):
 def test_a_result_that_is_no_smaller_says_so(tmp_path):
     (recipe := tmp_path / "recipe.toml").write_text('[[operator]]\ntype = "GRU"\nprecision = "float32"')
     content, data = sequence_net("GRU")
-    (warning,) = quick(content[:], data, recipe=recipe).summary["warnings"]
+    (warning,) = quick(content, data, recipe=recipe).summary["warnings"]
     assert "no smaller than its input" in warning
 
 

@@ -47,4 +47,4 @@ def test_a_detector_is_judged_by_its_boxes_and_its_classes_stay_whole():
     assert any("Detections were matched" in note for note in result.summary["notes"])
     assert [end["scale"] for end in result.summary["outputs"]][1::2] == [1, 1]
     assert np.mean(run_litert(content, data)[1] == run_litert(result.model, data)[1]) > 0.7
-    assert result.report.sqnr_db > 35
+    assert result.report().sqnr_db > 35
