@@ -75,6 +75,8 @@ def _notes(rule: Rule) -> Iterator[str]:
     for width, ends in rule.input_scales.items():
         signs = (f"{sign} {end:.3g}" for sign, end in zip((">=", "<="), ends, strict=True) if 0 < end < math.inf)
         yield f"{width} s_in {' and '.join(signs)}"
+    if rule.rounds is not None:
+        yield "written as an ADD whose result has scale 1"
     if rule.grid:
         yield f"compares on a grid of 1/{1 / rule.grid:.0f}, so tiny ranges stay float"
     if rule.nonzero_input is not None or rule.nonnegative_input is not None:

@@ -90,9 +90,9 @@ def _search(
         return {}, before
     for index, found in forms.items():
         for form in [{}, *found[:-1]]:
-            # An all-integer model is worth more than decibels that a good result does not need.
+            # A state in integers is worth more than decibels that a good result does not need.
             is_integer = any(override.changes["activations"] == INT16 for override in form.values())
-            enough = min(best, _GOOD_DB + 2 * _NEARLY_DB) if is_integer else best
+            enough = min(best, _GOOD_DB + _NEARLY_DB) if is_integer and suspects[index].is_state else best
             if (result := score(chosen | {index: form})) >= enough - _NEARLY_DB:
                 chosen[index], reached = form, result
                 break

@@ -19,6 +19,7 @@ class Suspect:
     graph: Graph
     tensors: list[Tensor]
     ops: list[Op]  # the integer ones that make or read them
+    is_state: bool  # carried from one step or sample to the next
     is_exposed: bool  # at the model's edge, in its state or before a logarithm: where equalization cannot reach
 
 
@@ -54,9 +55,10 @@ def find_suspects(candidate: Candidate) -> list[Suspect]:
                     ops[op] = None
                     tensors += [t for t in [*op.operands, *op.outputs] if unseen.pop(t, False) is None]
             copies = any(plan.table.rules[op.kind].scales is Scales.COPIED for op in ops)
-            is_exposed = copies or not {*graph.inputs, *graph.outputs, *logged}.isdisjoint(tensors)
+            is_state = copies or any(tensor.name in candidate.scheme.feedback for tensor in tensors)
+            is_exposed = is_state or not {*graph.inputs, *graph.outputs, *logged}.isdisjoint(tensors)
             if 0 < len(ops) <= MOST_OPERATORS:
-                found.append(Suspect(graph, tensors, [op for op in graph.ops if op in ops], is_exposed))
+                found.append(Suspect(graph, tensors, [op for op in graph.ops if op in ops], is_state, is_exposed))
     return found
 
 
@@ -79,7 +81,7 @@ def _is_starved(candidate: Candidate, tensor: Tensor, encoding: Encoding, maker:
         or (rule and rule.fixed)
     ):
         return False
-    spans = channels[1] - channels[0]
+    spans = channels[1].astype(np.float64) - channels[0]
     is_few = spans[spans > 0] < _FEW_STEPS * encoding.scale
     is_end = maker is None or any(tensor in graph.outputs for graph in candidate.model.graphs)
     return bool(is_few.any() and (is_end or np.mean(is_few) >= _STARVED_SHARE))

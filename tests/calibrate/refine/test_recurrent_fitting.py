@@ -27,6 +27,6 @@ def test_fitting_gains(build):
     data = {"x": (b.rng.normal(size=(96, 3)) @ b.rng.normal(size=(3, 24))).astype(np.float32)}
     fitted, nearest = (
         worst_sqnr(content, calibrate(content, data, weights="int4", skip=skip, jobs=1).model, data)
-        for skip in ((), ("rounding", "correction"))
+        for skip in (["clipping"], ["clipping", "rounding", "correction"])
     )
     assert fitted > nearest + 3
