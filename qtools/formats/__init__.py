@@ -10,6 +10,7 @@ from typing import Protocol, cast
 
 from qtools.errors import InputError, import_extra
 from qtools.files import PathLike, write_atomically
+from qtools.formats.litertlm import MAGIC, Bundle
 from qtools.graph import Model
 
 Content = bytes | bytearray | memoryview | mmap.mmap
@@ -36,6 +37,8 @@ def read_model(source: ModelSource) -> Model:
         label, folder, content = "The model", None, source
     else:
         label, folder, content = os.fspath(source), Path(source).parent, map_file(Path(source))
+    if content[: len(MAGIC)] == MAGIC:
+        content = Bundle(content, label).model().content
     name = _format_of(content)
     if name is None:
         raise InputError(
@@ -51,7 +54,24 @@ def read_model(source: ModelSource) -> Model:
 def read_content(path: PathLike) -> bytes:
     """A model file's bytes, once it is known to be a model."""
     read_model(path)
-    return bytes(map_file(Path(path)))
+    return bytes(bundle.model().content if (bundle := read_bundle(path)) else map_file(Path(path)))
+
+
+def read_bundle(source: ModelSource) -> Bundle | None:
+    """None for any file but a .litertlm, of which `read_model` and `read_content` give the main model."""
+    label, content = (
+        ("The model", source)
+        if isinstance(source, bytes | bytearray | memoryview)
+        else (os.fspath(source), map_file(Path(source)))
+    )
+    return Bundle(content, label) if content[: len(MAGIC)] == MAGIC else None
+
+
+def model_size(source: ModelSource) -> int:
+    """In bytes; of a bundle, its main model's."""
+    if bundle := read_bundle(source):
+        return len(bundle.model().content)
+    return len(source) if isinstance(source, bytes | bytearray | memoryview) else Path(source).stat().st_size
 
 
 def write_model(model: Model) -> bytes:

@@ -5,10 +5,14 @@ import functools
 import numpy as np
 import pytest
 
-from calibrate import calibrate, compare, example
+import calibrate as package
+from calibrate import calibrate, example
+from calibrate.report.advice.remedies import setting_ranges
 from qtools.formats import read_model, write_model
 from tests.calibrate.report.support import RELU, WEIGHTED, layer_names, plainly_quantized, reencoded, small_cnn, spoiled
 from tests.support import SHARED, Builder, needs_shared
+
+compare = functools.partial(package.compare, try_fixes=False)  # test_advice.py tries them
 
 
 def first(report):
@@ -71,24 +75,29 @@ def test_data_beyond_the_calibrated_ranges():
     assert "leaves the calibrated range" in str(report)
 
 
-def test_per_tensor_weights_of_uneven_rows():
+def uneven_rows():
     net, sizes = Builder(), np.geomspace(1, 300, 8)
     weights = net.weights((8, 16), 16)
     weights[:, 0] = sizes  # an input that is always zero, so that only the weights are uneven
     model, data = net.bytes(net.dense(net.input("x", (1, 16)), 8, weights=weights, name="dense")), net.samples(24)
     data["x"][:, 0] = 0
+    return model, data
+
+
+def test_per_tensor_weights_of_uneven_rows():
+    model, data = uneven_rows()
     report = compare(model, plainly_quantized(model, data, per_channel=False), data)
     assert first(report) == ("dense", "weights")
-    assert "--per-tensor" in report.findings[0].fix
 
 
-def test_the_recipe_of_a_finding_mends_the_model(tmp_path):
+def test_a_harmful_recipe_is_named_and_an_added_entry_overrules_it(tmp_path):
     name, recipe = 'a "layer" [0]*', tmp_path / "recipe.toml"
     model, data = small_cnn((name, "second", "out"))
     recipe.write_text("[[tensor]]\nname = 'a *'\nrange = [0, 0.4]\n")
-    report = compare(model, calibrate(model, data, effort="fast", recipe=recipe).model, data)
+    report = calibrate(model, data, effort="fast", recipe=recipe).report()
     assert first(report) == (name, "clipping")
-    recipe.write_text(recipe.read_text() + report.findings[0].recipe)
+    assert report.findings[0].fix.startswith("Leave out --recipe.")
+    recipe.write_text(recipe.read_text() + setting_ranges({name: (0, 4)}).recipe)
     assert compare(model, calibrate(model, data, effort="fast", recipe=recipe).model, data).findings == []
 
 
