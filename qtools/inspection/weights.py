@@ -7,6 +7,7 @@ from qtools.graph import Model, Tensor
 _WIDENING = ("DEQUANTIZE", "DequantizeLinear")
 _LOOKUPS = ("EMBEDDING_LOOKUP", "GATHER", "Gather")
 _NARROW = ("int2", "int4", "uint4", "int8", "uint8", "float16")
+_INT8_LEVEL = 4  # at any other, ONNX Runtime's MatMulNBits leaves its input unrounded
 
 
 def weight_forms(model: Model) -> list[dict[str, Any]]:
@@ -20,6 +21,8 @@ def weight_forms(model: Model) -> list[dict[str, Any]]:
                     use = "dequantized"
                 elif op.kind in _LOOKUPS:
                     use = "looked up"
+                elif op.options.get("accuracy_level", _INT8_LEVEL) != _INT8_LEVEL:
+                    use = "float32"
                 else:
                     use = "dynamic" if tensor.is_quantized and op.outputs[0].dtype == "float32" else op.outputs[0].dtype
                 groups.setdefault((tensor.dtype, *_scales(tensor), use), {})[tensor.buffer_index or tensor] = tensor

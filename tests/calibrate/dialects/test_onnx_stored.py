@@ -21,7 +21,7 @@ def tiny_language_model(opset=17, tied=True):
     net = Net(opset)
     net.inputs.append(helper.make_tensor_value_info("ids", onnx.TensorProto.INT64, ["batch", "length"]))
     table = net.constant(net.rng.normal(size=(WORDS, WIDTH)) * net.rng.uniform(0.2, 2, (WORDS, 1)))
-    x = net.op("Gather", table, "ids")
+    x = net.op("Tanh", net.op("Gather", table, "ids"))
     gated = net.op("Mul", net.op("Relu", net.dense(x, WIDTH, 128)), net.op("MatMul", x, net.weights(WIDTH, 128)))
     x = net.op("Add", x, net.dense(gated, 128, WIDTH))
     content = net.bytes(
@@ -75,7 +75,7 @@ def test_without_data_it_beats_quantize_dynamic(tmp_path, opset):
 def test_the_peers_nodes_are_read_as_layers(tmp_path):
     content, data = tiny_language_model(tied=False)
     model = read_model(theirs := peer(tmp_path, content))
-    assert sorted(op.kind for op in model.ops()) == ["Add", "Gather", *["Gemm"] * 4, "Mul", "Relu"]
+    assert sorted(op.kind for op in model.ops()) == ["Add", "Gather", *["Gemm"] * 4, "Mul", "Relu", "Tanh"]
     np.testing.assert_allclose(run_onnx(write_model(model), data), run_onnx(theirs, data), atol=1e-3)
     with pytest.raises(InputError, match="already quantized"):
         quantize(theirs)
