@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -48,6 +48,8 @@ class Loaded:
     evaluation: Reference | None
     saved: Saved | None
     data_files: Sequence[Path] = ()  # of the model
+    data: DataSource | None = None  # as it was given
+    rerun: Callable[[DataSource | None, Options], Any] | None = None  # the whole pipeline, on the same model
 
     @property
     def judged_on(self) -> Reference:
