@@ -82,6 +82,7 @@ def _trace(study: Study, indices: Shard, workers: Workers, scores: Scores) -> tu
     try:
         weights = {pair: found for pair in study.pairs if (found := compare_weights(pair, study.table))}
         refitted = sum(found.refitted for found in weights.values()) > 1  # equalizing changes two layers at least
+        refitted |= any(found.refitted and not pair.encoding for pair, found in weights.items())  # smoothing, one
         culprits = align(study, sorted({*study.spread(measured, _ALIGNED), *traced}), workers, refitted)
         weights = {pair: (pair.is_centred and compare_weights(pair, study.table)) or w for pair, w in weights.items()}
         if refitted:

@@ -8,6 +8,7 @@ from calibrate.report.pairing import Pair
 from calibrate.report.twin import is_narrow
 from calibrate.rules.layer import Layer
 from calibrate.rules.rule import Table
+from calibrate.rules.weight_sets import looked_up
 from calibrate.runtime.reference import decibels
 from qtools.dtypes import Array
 from qtools.graph import Tensor
@@ -40,18 +41,23 @@ def compare_weights(pair: Pair, table: Table) -> Weights | None:
     op = pair.op
     if not (op and pair.quantized_op and pair.quantized_op.kind == op.kind):
         return None
-    layer = table.layer(op) or (_AS_A_LAYER if op.kind == "EMBEDDING_LOOKUP" else None)
-    if not (layer and (theirs := pair.operands[layer.weights])):
+    layer = table.layer(op) or (_AS_A_LAYER if looked_up(op, table) else None)
+    index = table.rules[op.kind].data_inputs(op)[0] if layer is _AS_A_LAYER else layer and layer.weights
+    if not (layer and index is not None and (theirs := pair.operands[index])):
         return None
-    ours = op.input(layer.weights)
-    if not (ours.is_constant and theirs.is_constant and is_narrow(theirs) and theirs.shape == ours.shape):
+    ours, view = op.input(index), table.rules[op.kind].layer
+    turned = bool(view and view(pair.quantized_op).out_axis != layer.out_axis)  # a Gemm has two layouts
+    if not (ours.is_constant and theirs.is_constant and is_narrow(theirs)):
+        return None
+    if theirs.shape[:: -1 if turned else 1] != ours.shape:
         return None
     stride = max(min(ours.size // _VALUES_READ, ours.shape[layer.out_axis] // layer.groups // _FEWEST_ROWS), 1)
     encoding = theirs.quantization if theirs.is_quantized else None
     scale, zero_point = spread(encoding, theirs.shape) if encoding else (np.float32(1), np.float32(0))
+    stored = [np.broadcast_to(values, theirs.shape) for values in (theirs.values, scale, zero_point)]
     wanted, got, steps, zeros = (
-        layer.matrix(np.broadcast_to(values, ours.shape))[:, ::stride].astype(np.float32)
-        for values in (ours.values, theirs.values, scale, zero_point)
+        layer.matrix(values)[:, ::stride].astype(np.float32)
+        for values in (ours.values, *(part.T if turned else part for part in stored))
     )
     got = (got - zeros) * steps if encoding else got
     # [groups, out, taps, in]

@@ -45,7 +45,6 @@ def dequantize(model: Model) -> list[str]:
         if op in is_live:  # a constant is read through a conversion, which folding then removes
             if own := stored_weights(op):
                 op.inputs[op.inputs.index(own)] = Tensor.constant(own.name, real_values(own))
-                op.options.pop("accuracy_level", None)
             ops += [_expand(op, index) for index, tensor in enumerate(op.inputs) if tensor in weights]
         ops += [op, *(_clamp(op, index) for index, tensor in enumerate(op.outputs) if tensor in clamped)]
     graph.ops = ops

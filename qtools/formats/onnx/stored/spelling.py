@@ -26,6 +26,8 @@ class Speller:
     def spell(self, op: Op) -> list[Op]:
         weights = op.input(0) if op.kind == "DEQUANTIZE" and op.options.get(AT_LOAD) else stored_weights(op)
         if weights is None:
+            if op.kind == "Gemm":  # its weights may have been turned back into float
+                op.options = {key: value for key, value in op.options.items() if key not in (PER_ROW, "accuracy_level")}
             return [op]
         ops, quantization = Ops(op.outputs[0]), weights.quantization
         if quantization is None:
