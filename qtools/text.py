@@ -25,17 +25,26 @@ def shorten(text: str, width: int = 60) -> str:
 def shorten_apart(names: Iterable[str], width: int = 60) -> dict[str, str]:
     """As `shorten`, but names that it would make alike show the place where they differ."""
     short = {name: shorten(name, width) for name in names}
-    for _ in range(3):  # the names that share one difference may share the next
-        alike: dict[str, list[str]] = {}
-        for name, shown in short.items():
-            alike.setdefault(shown, []).append(name)
-        for group in (group for group in alike.values() if group[1:]):
-            start = max(len(os.path.commonprefix(group)) - width // 2, 0)  # noqa: RUF071
-            for name in group:
-                end = start + width - 6
-                short[name] = "..." * bool(start) + name[start:end] + "..." * (end < len(name))
+    alike: dict[str, list[str]] = {}
+    for name, shown in short.items():
+        alike.setdefault(shown, []).append(name)
+    for group in (group for group in alike.values() if group[1:]):
+        for name in group:
+            places = [len(os.path.commonprefix([name, other])) for other in group if other != name]  # noqa: RUF071
+            first, last = min(places), max(places)
+            short[name] = _around(name, [last] if last - first < width // 3 else [first, last], width)
     counts = Counter(short.values())
     return {name: shown if counts[shown] == 1 else name for name, shown in short.items()}
+
+
+def _around(text: str, places: list[int], width: int) -> str:
+    size = (width - 3) // len(places) - 3
+    starts = [max(place - size * 2 // 3, 0) for place in places]
+    return (
+        "..." * bool(starts[0])
+        + "...".join(text[start : start + size] for start in starts)
+        + "..." * (starts[-1] + size < len(text))
+    )
 
 
 def counted(count: int, noun: str) -> str:

@@ -46,7 +46,8 @@ def format_summary(summary: dict[str, Any]) -> str:
     if both := summary["refinement"]:
         lines.append(
             f"The baseline gives {both['plain_sqnr_db']:.1f} dB and the refined model "
-            f"{both['refined_sqnr_db']:.1f} dB; the {'baseline' if both['kept'] == 'plain' else 'refined one'} was kept."
+            f"{both['refined_sqnr_db']:.1f} dB; "
+            f"the {'baseline' if both['kept'] == 'plain' else 'refined one'} was kept."
         )
     if summary["goal"]:
         lines.append(summary["goal"]["sentence"])

@@ -41,7 +41,7 @@ def diagnose(study: Study, scores: Scores, layers: list[Layer]) -> Diagnosis:
                 found[finding.tensor, finding.cause] = replace(known, share=(known.share or 0) + layer.share)
     least = _NOTABLE_SHARE if is_poor else _DOMINANT_SHARE
     ranked = sorted((f for f in found.values() if (f.share or 0) >= least), key=lambda f: -(f.share or 0))
-    if is_poor and not any((f.share or 0) >= _LARGE_SHARE or f.cause != "sensitive" for f in ranked):
+    if is_poor and not any((f.share or 0) >= _LARGE_SHARE or f.cause not in ("sensitive", "weights") for f in ranked):
         ranked = [causes.spread_out(scores, layers)]
     drowned = [] if scores.language else list(causes.drowned_slices(scores, context))
     ranked = [f for f in ranked if not any((f.tensor, f.cause) == (d.tensor, d.cause) for d in drowned)]

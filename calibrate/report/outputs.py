@@ -64,7 +64,7 @@ def score_outputs(study: Study, indices: Shard, workers: Workers, metric: Metric
         metric_sum / len(indices) if metric else None,
         tensors,
         {tensors[label].name: found["signal"] / found["runs"] for label, found in sums.items()},
-        language_figures(overall["predictions"][None] / overall["tokens"]) | {"tokens": overall["tokens"]}
+        language_figures(overall["predictions"][None] / overall["tokens"]) | {"tokens": int(overall["tokens"])}
         if study.next_tokens
         else None,
     )

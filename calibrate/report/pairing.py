@@ -134,8 +134,10 @@ def _pairs(index: int, graph: Graph, other: Graph, ends: Mapping[Tensor, Tensor]
 
 def _adds_then_cuts(op: Op, term: Tensor) -> bool:
     """Whether it is a sum that is never negative, and whose other term could hardly lift this one's lowest above 0."""
+    if op.kind.upper() != "ADD":
+        return False
     lift = sum(range_of(other)[1] for other in op.operands if other is not term)
-    return op.kind.upper() == "ADD" and range_of(op.outputs[0])[0] >= 0 and range_of(term)[0] <= -lift / 2
+    return range_of(op.outputs[0])[0] >= 0 and range_of(term)[0] <= -lift / 2
 
 
 def _by_name(graph: Graph, other: Graph) -> dict[Tensor, Tensor]:

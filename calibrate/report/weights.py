@@ -16,6 +16,7 @@ from qtools.graph.encoding import spread
 _BEYOND_ROUNDING = 0.6  # RMS error in steps; rounding to nearest gives 0.29
 _SCALE_TOLERANCE = 0.05
 _VALUES_READ, _FEWEST_ROWS = 1 << 16, 128  # of a large matrix, evenly spaced rows stand for all
+_AS_DENSE = {"CONV_2D": "FULLY_CONNECTED"}  # a pointwise one may be stored so
 _AS_A_LAYER = Layer(0, 1, 2, out_axis=0, in_axis=1)  # a table
 
 
@@ -38,20 +39,20 @@ class Contradiction:
 
 def compare_weights(pair: Pair, table: Table) -> Weights | None:
     op = pair.op
-    if not (op and pair.quantized_op and pair.quantized_op.kind == op.kind):
+    if not (op and pair.quantized_op and pair.quantized_op.kind in (op.kind, _AS_DENSE.get(op.kind))):
         return None
     layer = table.layer(op) or (_AS_A_LAYER if op.kind == "EMBEDDING_LOOKUP" else None)
     if not (layer and (theirs := pair.operands[layer.weights])):
         return None
     ours = op.input(layer.weights)
-    if not (ours.is_constant and theirs.is_constant and is_narrow(theirs) and theirs.shape == ours.shape):
+    if not (ours.is_constant and theirs.is_constant and is_narrow(theirs) and _sizes(theirs) == _sizes(ours)):
         return None
     stride = max(min(ours.size // _VALUES_READ, ours.shape[layer.out_axis] // layer.groups // _FEWEST_ROWS), 1)
     encoding = theirs.quantization if theirs.is_quantized else None
     scale, zero_point = spread(encoding, theirs.shape) if encoding else (np.float32(1), np.float32(0))
     wanted, got, steps, zeros = (
-        layer.matrix(np.broadcast_to(values, ours.shape))[:, ::stride].astype(np.float32)
-        for values in (ours.values, theirs.values, scale, zero_point)
+        layer.matrix(np.broadcast_to(values, theirs.shape).reshape(ours.shape))[:, ::stride].astype(np.float32)
+        for values in (ours.values.reshape(theirs.shape), theirs.values, scale, zero_point)
     )
     got = (got - zeros) * steps if encoding else got
     # [groups, out, taps, in]
@@ -86,6 +87,10 @@ def find_contradiction(pair: Pair, table: Table) -> Contradiction | None:
         return None
     ratio = float(np.median(ratios))
     return Contradiction(source, ratio, weights) if 0 < ratio < np.inf and abs(ratio - 1) > _SCALE_TOLERANCE else None
+
+
+def _sizes(tensor: Tensor) -> list[int]:
+    return [size for size in tensor.shape if size != 1]
 
 
 def _scales(tensor: Tensor | None) -> Array:

@@ -90,7 +90,7 @@ def test_a_sentencepiece_tokenizer_serves_too(folder):
 
 def test_a_cut_bundle_and_one_without_a_tokenizer_are_told_so(folder):
     path = bundle(folder, lambda made: None)
-    with pytest.raises(InputError, match="holds no tokenizer.*--tokenizer"):
+    with pytest.raises(InputError, match=r"holds no tokenizer.*--tokenizer"):
         calibrate(path, "text.txt", activations="dynamic")
     for size in 10, 40, 20000:
         with pytest.raises(InputError, match="truncated or damaged"):

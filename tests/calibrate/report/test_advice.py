@@ -76,7 +76,8 @@ def test_the_printed_command_gains_what_it_says(cause, tmp_path, capsys):
     columns = [4, 5, 6] if "slices" in finding.fix else [slice(None)]
     before, after = (min(sqnr(wanted[..., n], got[..., n]) for n in columns) for got in results)
     assert after - before > 0.7 * finding.gain_db >= 0.7
-    assert [before, after] == pytest.approx(promised(finding.fix), abs=5)
+    said_before, said_after = promised(finding.fix)
+    assert before == pytest.approx(said_before, abs=2) and after > said_after - 2  # it has twice the trial's samples
     assert len(mended) / len(quantized) == pytest.approx(finding.size_ratio, rel=0.15)
 
 
@@ -126,9 +127,10 @@ def test_an_untried_fix_says_so():
 
 def test_what_does_not_help_is_not_advised():
     b = Builder()
-    x = b.input("x", (1, 8))
-    model, data = b.bytes(b.op("SIN", [b.op("MUL", [b.dense(x, 8), 1e4])])), b.samples(16)
-    finding = calibrate(model, data, target="tflm", activations="int16", io="int16", min_sqnr=-20).report().findings[0]
+    x, weights = b.input("x", (1, 8)), b.weights((8, 8), 8)
+    twins = [b.dense(x, 8, weights=weights * factor, bias=np.zeros(8)) for factor in (1, 1.00001)]
+    model, data = b.bytes(b.op("SUB", twins)), b.samples(16)
+    finding = calibrate(model, data, activations="int16", strict=True, min_sqnr=-50).report().findings[0]
     assert (finding.options, finding.recipe, finding.gain_db) == ({}, "", None)
     assert finding.fix.startswith("No gain")
 
