@@ -16,7 +16,7 @@ _ONE_SCALE = "Give dense layers one scale: `qtools calibrate --dense-scales per-
 _PER_CHANNEL_ON_MICRO = {
     INT8: "That is silently wrong on Xtensa's kernels, on esp-tflite-micro up to 1.3.3 and on TFLite Micro of April "
     "2024, which later refused it until October 2024.",
-    INT16: "In 16x8, CMSIS-NN refuses that, and it is silently wrong on esp-tflite-micro and on Xtensa's kernels.",
+    INT16: "In 16x8, CMSIS-NN refuses that, and it is silently wrong on esp-tflite-micro 1.3.8 and on Xtensa.",
 }
 _PER_CHANNEL_ON_LITERT = {
     INT8: "That is silently wrong on TensorFlow Lite before 2.10, and NNAPI and Hexagon refuse it.",
