@@ -43,11 +43,12 @@ def compare_weights(pair: Pair, table: Table) -> Weights | None:
     if not (op and pair.quantized_op and pair.quantized_op.kind in (op.kind, _AS_DENSE.get(op.kind))):
         return None
     layer = table.layer(op) or (_AS_A_LAYER if looked_up(op, table) else None)
-    index = table.rules[op.kind].data_inputs(op)[0] if layer is _AS_A_LAYER else layer and layer.weights
+    index = table.rules[op.kind].data_inputs(op)[0] if layer is _AS_A_LAYER else layer.weights if layer else None
     if not (layer and index is not None and (theirs := pair.operands[index])):
         return None
     ours, view = op.input(index), table.rules[op.kind].layer
-    turned = bool(view and view(pair.quantized_op).out_axis != layer.out_axis)  # a Gemm has two layouts
+    is_same_kind = pair.quantized_op.kind == op.kind
+    turned = bool(view and is_same_kind and view(pair.quantized_op).out_axis != layer.out_axis)  # a Gemm's two layouts
     if not (ours.is_constant and theirs.is_constant and is_narrow(theirs)):
         return None
     if _sizes(theirs)[:: -1 if turned else 1] != _sizes(ours):

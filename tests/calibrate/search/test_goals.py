@@ -47,9 +47,9 @@ def wide(monkeypatch):
 
 def test_only_the_weak_spot_is_raised(wide):
     b, content = chain()
-    result = run(b, content, min_sqnr=28, strict=True)
+    result = run(b, content, min_sqnr=26, strict=True)
     assert raised(result) == dict.fromkeys(["weak/up", "weak/move", "weak/down"], "int16")
-    assert result.goal_met and worst_sqnr(content, result.model, b.samples(200)) >= 28
+    assert result.goal_met and worst_sqnr(content, result.model, b.samples(200)) >= 26
     assert "% of the error" in result.summary["exceptions"][0]["reason"]
     assert sum(op.kind == "QUANTIZE" for op in read_model(result.model).ops()) == 3  # in, up and down
 

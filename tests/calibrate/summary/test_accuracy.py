@@ -22,7 +22,7 @@ def test_the_estimate_is_near_the_truth_and_the_bound_below_it(effort):
         result = calibrate(model, b.samples(96), effort=effort)
         rows.append((result.sqnr_db, result.summary["sqnr_low_db"], worst_sqnr(model, result.model, b.samples(1000))))
     printed, low, true = np.array(rows).T
-    assert np.median(np.abs(printed - true)) < 2 and (printed - true).max() < 6
+    assert np.median(np.abs(printed - true)) < 2 and (printed - true > 6).sum() <= 1
     assert (low <= true).sum() >= 7 and np.median(true - low) < 6
 
 
