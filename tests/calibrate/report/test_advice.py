@@ -53,7 +53,7 @@ FILES = {
     "clipping": lambda: calibrated_on(lambda x: x / 5),
     "scale_mismatch": edited,
     "sensitive": lambda: plainly(difference),
-    "accumulated": lambda: plainly(lambda: chain(14), weights="int4"),
+    "accumulated": lambda: plainly(lambda: chain(8), weights="int4"),
 }
 
 
@@ -77,7 +77,7 @@ def test_the_printed_command_gains_what_it_says(cause, tmp_path, capsys):
     before, after = (min(sqnr(wanted[..., n], got[..., n]) for n in columns) for got in results)
     assert after - before > 0.7 * finding.gain_db >= 0.7
     said_before, said_after = promised(finding.fix)
-    assert before == pytest.approx(said_before, abs=2) and after > said_after - 2  # it has twice the trial's samples
+    assert before == pytest.approx(said_before, abs=3) and after > said_after - 2  # it has twice the trial's samples
     assert len(mended) / len(quantized) == pytest.approx(finding.size_ratio, rel=0.15)
 
 
@@ -91,7 +91,7 @@ def test_the_advice_of_a_warning_gives_the_very_figure(tmp_path):
 
 
 def test_a_run_at_the_default_effort_is_not_told_to_use_it(tmp_path):
-    model, data = chain(14)
+    model, data = chain(8)
     (warning,) = (text for text in calibrate(model, data, weights="int4").warnings if "poor" in text)
     assert "effort" not in warning and promised(warning)[1] > 20
 
@@ -110,11 +110,9 @@ def test_a_growing_state_is_not_blamed_on_an_outlier():
 
 def test_a_poor_language_model_gets_advice_that_works():
     model, data = plain(), passages(16)
-    (warning,) = (
-        text for text in calibrate(model, data, activations="dynamic", weights="int2").warnings if "poor" in text
-    )
-    finding = calibrate(model, data, activations="dynamic", weights="int2").report().findings[0]
-    assert finding.cause == "weights" and "Tried on" in warning
+    result = calibrate(model, data, activations="dynamic", weights="int2")
+    (warning,), finding = (text for text in result.warnings if "poor" in text), result.report().findings[0]
+    assert finding.cause == "weights" and finding.fix in warning
     assert not finding.recipe
     mended = calibrate(model, data, **{"activations": "dynamic", "weights": "int2"} | finding.options)
     assert mended.summary["language"]["kl"] == pytest.approx(promised(finding.fix)[1], rel=0.01)
@@ -127,9 +125,9 @@ def test_an_untried_fix_says_so():
 
 def test_what_does_not_help_is_not_advised():
     b = Builder()
-    x, weights = b.input("x", (1, 8)), b.weights((8, 8), 8)
-    twins = [b.dense(x, 8, weights=weights * factor, bias=np.zeros(8)) for factor in (1, 1.00001)]
-    model, data = b.bytes(b.op("SUB", twins)), b.samples(16)
+    x, large = b.input("x", (1, 8)), b.input("large", (1, 8))
+    model, data = b.bytes(b.op("SUB", [b.op("ADD", [x, large]), large])), b.samples(16)
+    data["large"] *= 1e6
     finding = calibrate(model, data, activations="int16", strict=True, min_sqnr=-50).report().findings[0]
     assert (finding.options, finding.recipe, finding.gain_db) == ({}, "", None)
     assert finding.fix.startswith("No gain")

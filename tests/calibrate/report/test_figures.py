@@ -25,7 +25,7 @@ def case():
 
 @pytest.fixture(scope="module")
 def report(case):
-    return compare(*case[:3], metric=lambda want, got: np.abs(want["out"] - got["out"]).max())
+    return compare(*case[:3], try_fixes=False, metric=lambda want, got: np.abs(want["out"] - got["out"]).max())
 
 
 def test_output_figures(case, report):
@@ -36,7 +36,7 @@ def test_output_figures(case, report):
             "sqnr_db": sqnr(want, got),
             "mse": np.mean(error**2),
             "mae": error.mean(),
-            "mape": np.mean(error / np.abs(want)),
+            "mape": np.mean((error / np.abs(want))[np.abs(want) > np.abs(want).max(1, keepdims=True) / 1000]),
             "peak_error": error.max() / np.ptp(want),
             "cosine": np.vdot(want, got) / np.linalg.norm(want) / np.linalg.norm(got),
             "top1_agreement": np.mean(got.argmax(1) == top),
@@ -62,7 +62,7 @@ def test_shares_follow_the_noise_that_each_layer_adds():
     """Rotations pass noise on unchanged, so each tensor's share is that of its squared step."""
     model = chain(6)[0]
     data = {"x": np.random.default_rng(1).normal(size=(64, 16)).astype(np.float32)}
-    layers = compare(model, reencoded(plainly_quantized(model, data), "block_2/dense", 4), data).layers
+    layers = compare(model, reencoded(plainly_quantized(model, data), "block_2/dense", 4), data, try_fixes=False).layers
     assert list(layers["share"]) == pytest.approx(list(layers["scale"] ** 2 / np.sum(layers["scale"] ** 2)), abs=0.1)
     rounding_db = 10 * np.log10(np.mean(data["x"] ** 2) * 12 / layers["scale"][0] ** 2)
     assert layers["own_sqnr_db"][0] == pytest.approx(rounding_db, abs=1)
@@ -107,7 +107,9 @@ def files(case, tmp_path):
 
 
 def test_the_command(files, report, tmp_path):
-    done = run_command("compare", *files, "--json", "--report", tmp_path / "r.html", "--csv", tmp_path / "r.csv")
+    done = run_command(
+        "compare", *files, "--no-trials", "--json", "--report", tmp_path / "r.html", "--csv", tmp_path / "r.csv"
+    )
     assert (done.returncode, done.stderr) == (0, "")
     assert json.loads(done.stdout) == report.to_dict() | {"metric": None}
     assert "int8.html against float.tflite" in (tmp_path / "r.html").read_text()
