@@ -9,6 +9,7 @@ from functools import partial
 
 import numpy as np
 
+from calibrate.data import Sample
 from calibrate.methods.predictions import compare_predictions
 from calibrate.report.alignment import Culprits
 from calibrate.report.layers import Layer
@@ -16,6 +17,7 @@ from calibrate.report.study import Study, as_read, some_rows
 from calibrate.report.tally import Tally, merged
 from calibrate.runtime import Session, open_session
 from calibrate.runtime.reference import decibels, powers
+from calibrate.runtime.runnable import to_stored
 from calibrate.runtime.workers import Shard, Workers
 from qtools.dtypes import Array
 from qtools.graph import Graph, Model, Op
@@ -125,15 +127,20 @@ def _start(study: Study, experiments: int) -> Callable[[Shard], Tally]:
     pieces = {index: _Pieces(model, model.graphs[index], is_sparing) for index in study.pairing.graphs}
     given = [t for op in model.ops() if _holds_state(op) for t in op.outputs if t.dtype != "resource"]
     names = [tensor.name for tensor in [*given, *study.pairing.inputs] if tensor.dtype != "string"]
-    run_original, run_quantized = (
-        study.original.revealing({n: n for n in names}).open(study.samples),
-        study.open_quantized(),
+    run_quantized, runnable = study.open_quantized(), study.original.runnable
+    run_original = (
+        study.original.revealing({n: n for n in names}).open(study.samples) if given or runnable.is_stream else None
     )
+
+    def start_values(sample: Sample) -> Values:
+        """Only a state takes a run of the whole float model, which holds its weights twice more."""
+        feed = {t.name: to_stored(sample.feed[t.name], t) for t in model.graphs[sample.graph].inputs}
+        return feed | run_original(sample) if run_original else feed
 
     def trace(shard: Shard) -> Tally:
         tally = Tally()
         for sample in study.samples.read(shard):
-            graph, values, stored = pieces[sample.graph], sample.feed | run_original(sample), run_quantized(sample)
+            graph, values, stored = pieces[sample.graph], start_values(sample), run_quantized(sample)
             wanted, steps = graph.finish(0, values), list[_Step]()
             for position, name in graph.walk(values):
                 if (pair := pairs.get(name)) and values[name].size and values[name].shape == stored[name].shape:

@@ -159,4 +159,4 @@ def _evidence(fault: Fault, outcome: Outcome, trials: Trials) -> str:
     if is_timed and before_run and before_run.seconds and after_run and after_run.seconds:
         costs.append(f"{after_run.seconds / before_run.seconds:.2g} times the float model's latency here")
     samples = counted(len(trials.reference.indices), "sample") + f" ({outcome.shortcut})" * bool(outcome.shortcut)
-    return f"Tried on {samples}: {gain}, for {' and '.join(costs)}."
+    return f"Tried on {samples}: {gain}, for {', '.join(costs[:-1])}{' and ' * (len(costs) > 1)}{costs[-1]}."

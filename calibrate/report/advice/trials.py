@@ -28,6 +28,7 @@ from qtools.graph import Model
 _FEWEST_FITTED, _FEWEST_JUDGED, _MOST_JUDGED = 8, 2, 64
 _FITTING_SECONDS, _JUDGING_SECONDS = 3.0, 1.0  # as `Work` counts them
 _RUNS_IN_A_SEARCH = 4
+_FORM = {"activations", "weights", "block", "per_tensor"}  # what these gain shows without data too
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,8 @@ class Trials:
         most = max(int(_FITTING_SECONDS / (work.calibration(1) - work.calibration(0))), _FEWEST_FITTED)
         data: DataSource | None
         if origin.text is not None and not remedy.on_this_data:
-            data, count, is_cut = origin.text, most, not options.samples or options.samples > most
+            runs = len(origin.samples or ())
+            data, count, is_cut = origin.text, min(runs, most), runs > most
             options = replace(options, samples=min(options.samples or most, most))
         elif origin.is_known and not remedy.on_this_data:
             whole = origin.samples or Samples([], None, [])
@@ -121,11 +123,12 @@ class Trials:
             data, count, is_cut = self._some(self.study.samples, others, most), min(len(others), most), True
             options = replace(options, tokenizer=None, statistics=None, samples=None)
         cost = work.calibration(count) * (_RUNS_IN_A_SEARCH if options.has_goal else 1)
-        shortcut = f"calibrated on up to {count}" if is_cut else ""
-        is_roundable = options.has_float_activations and not options.has_goal and bool(remedy.changes)
+        shortcut = f"after calibrating on at most {count}" if is_cut else ""
+        is_new_form = bool(remedy.changes) and remedy.changes.keys() <= _FORM
+        is_roundable = is_new_form and options.has_float_activations and not options.has_goal
         if is_roundable and cost > self.seconds / 2:
             data, options, cost = None, replace(options, effort="fast", tokenizer=None), work.rounding
-            shortcut = "rounded without calibration"
+            shortcut = "without calibration"
         if not origin.rerun or cost > self.seconds:
             raise Untried
         self.seconds -= cost
