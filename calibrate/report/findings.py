@@ -12,7 +12,7 @@ from calibrate.runtime.reference import POOR_DB
 
 _GOOD_DB = 35.0
 _POOR_LAYER_DB = 20.0
-_NOTABLE_DROP = 0.01
+_NOTABLE_DROP, _NOTABLE_KL = 0.01, 0.1
 _NOTABLE_SHARE, _LARGE_SHARE, _DOMINANT_SHARE = 0.1, 0.25, 0.5
 _MOST_FINDINGS = 5
 _PLAIN_FAULTS = ("mask", "scale_mismatch", "wide_range", "clipping", "joined_ranges")
@@ -48,6 +48,8 @@ def diagnose(study: Study, scores: Scores, layers: list[Layer]) -> Diagnosis:
     findings = (ranked + drowned if is_poor else drowned + ranked)[:_MOST_FINDINGS]
     if is_poor:
         verdict = "Far from the float model"
+    elif scores.language and scores.language["kl"] > _NOTABLE_KL:
+        verdict = "Noticeably apart from the float model"
     elif findings:
         verdict = "Close to the float model overall, but with a fault"
     else:

@@ -12,7 +12,13 @@ _LAYER_KEYS = ("name", "operator", "share", "sqnr_db", "own_sqnr_db", "weight_sq
 
 def as_text(report: dict[str, Any]) -> str:
     blocks = ["\n".join([report["verdict"], *remarks(report)])]
-    blocks += [_finding(number, finding) for number, finding in enumerate(report["findings"], 1)] or ["No findings."]
+    fixes = [(finding["fix"], finding["recipe"]) for finding in report["findings"]]
+    for number, finding in enumerate(report["findings"], 1):
+        first = fixes.index(fixes[number - 1]) + 1
+        blocks.append(
+            _finding(number, finding | {"fix": f"As for finding {first}.", "recipe": ""} if first < number else finding)
+        )
+    blocks += [] if fixes else ["No findings."]
     short = shorten_apart((row["name"] for row in report["layers"]), _NAME_WIDTH)
     layers = sorted(
         (row | {"name": short[row["name"]]} for row in report["layers"]), key=lambda row: -(row["share"] or 0)
