@@ -86,6 +86,6 @@ def test_what_a_scale_would_change_is_left_alone(kind):
 def test_an_imbalanced_depthwise_net_is_rescued():
     model, samples = imbalanced(90)
     data, unseen = samples["x"][:60], {"x": samples["x"][60:]}
-    without, result = calibrate(model, data, skip="equalization"), calibrate(model, data)
+    without, result = calibrate(model, data, skip=["equalization", "widening"]), calibrate(model, data)
     assert worst_sqnr(model, without.model, unseen) < 15 < 28 < worst_sqnr(model, result.model, unseen)
     assert kinds(result.model) == kinds(without.model)
