@@ -36,9 +36,7 @@ def format_summary(summary: dict[str, Any]) -> str:
         language, low = summary["language"], summary["sqnr_low_db"]
         lines += ["", *([describe_language(language)] if language else map(_task, summary["task"]))]
         if low is not None:
-            lines.append(
-                f"SQNR against the float model: {summary['sqnr_db']:.1f} dB, very likely {low:.1f} or more."
-            )
+            lines.append(f"SQNR against the float model: {summary['sqnr_db']:.1f} dB, very likely {low:.1f} or more.")
         lines.append(
             f"Calibrated on {counted(samples['calibrated'], 'sample')}, measured on {samples['measured']} {kind}."
         )

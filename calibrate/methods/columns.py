@@ -53,7 +53,9 @@ class Columns:
         signal, noise, live, count = self.sums
         if self.low.min() >= 0 and self.high.max() <= 1:
             return {}
-        small = np.flatnonzero((self.reach * _DWARFED < self.reach.max()) & (live >= _LIVE * count))
+        spans = self.high - self.low  # a logit may happen to stay near zero, but it varies as the others do
+        is_small = (self.reach * _DWARFED < self.reach.max()) & (spans * _DWARFED <= spans.max())
+        small = np.flatnonzero(is_small & (live >= _LIVE * count))
         return {
             int(column): float(10 * np.log10((signal[column] + 1e-30) / (noise[column] + 1e-30))) for column in small
         }

@@ -28,7 +28,7 @@ def task_figures(candidate: Candidate, judgement: Judgement) -> list[dict[str, A
         ):
             continue
         op, (agreement, cosine) = makers[name], measured.likeness[label].tolist()
-        width = op.outputs[0].shape[-1]
+        width = (next(tensor for tensor in op.outputs if tensor.name == name).shape or (1,))[-1]
         while (rule := table.get(op)) and rule.reshapes and op.input(0).name in makers:
             op = makers[op.input(0).name]
         figures = {}

@@ -74,7 +74,10 @@ def test_any_number_of_samples(count, least_db):
     assert worst_sqnr(model, result.model, {"x": data["x"][count:]}) > least_db
 
 
-@pytest.mark.parametrize("step", sorted(set(STEPS_BY_EFFORT["default"]) - {"outliers", "duplication"}))  # tested apart
+_TESTED_APART = {"outliers", "duplication", "widening"}
+
+
+@pytest.mark.parametrize("step", sorted(set(STEPS_BY_EFFORT["default"]) - _TESTED_APART))
 def test_each_step_can_be_switched_off(step, always_refined):
     model, data = pooled()
     without = calibrate(model, data, skip=[step]).model
