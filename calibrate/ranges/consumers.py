@@ -14,6 +14,7 @@ from qtools.graph import Graph, Model, Op, Tensor
 
 _UNLIMITED = np.full((2, 1), np.inf)
 _SATURATION_FOR_INT16 = 1.9  # a sigmoid-like function takes this much longer to settle within one step
+_PAST_THRESHOLD = 1.25
 _POOLING_GAIN = 2.0
 _CLIPPING_COST = 0.3
 
@@ -93,6 +94,9 @@ class Consumers:
 
     def _need(self, op: Op, tensor: Tensor) -> Array:
         rule = self.table.get(op)
+        if rule and rule.grid and (thresholds := [t.values for t in op.operands if t.is_constant and t.size]):
+            # Only the side of the threshold counts. Steps finer than the kernel's grid would tell no more.
+            return np.full((2, 1), max(_PAST_THRESHOLD * np.abs(thresholds[0]).max(), rule.grid * 128))
         if rule and _passes_on(rule) and len(op.outputs) > 1 and all(part in self.limits for part in op.outputs):
             return np.asarray(np.max([self.limits[part].max(1, keepdims=True) for part in op.outputs], axis=0))
         if rule is None or len(op.outputs) != 1 or op.outputs[0] not in self.limits:
