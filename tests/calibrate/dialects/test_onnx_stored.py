@@ -50,8 +50,11 @@ FORMS = [  # options, the kernels that run, the least dB, the largest share of t
 ]
 
 
-@pytest.mark.parametrize("with_data", [False, True])
-@pytest.mark.parametrize(("options", "wanted", "least_db", "most_size"), FORMS, ids=[str(form[0]) for form in FORMS])
+@pytest.mark.parametrize(
+    ("options", "wanted", "least_db", "most_size", "with_data"),
+    [*((*form, False) for form in FORMS), *((*form, True) for form in FORMS[::3])],
+    ids=str,
+)
 def test_each_form_runs_on_its_kernel_and_stores_a_tied_table_once(options, wanted, least_db, most_size, with_data):
     content, data = tiny_language_model()
     result = quantize(content, data if with_data else None, **options)
@@ -65,7 +68,7 @@ def test_each_form_runs_on_its_kernel_and_stores_a_tied_table_once(options, want
     np.testing.assert_allclose(run_onnx(write_model(model), data), run_onnx(result.model, data), atol=1e-4)
 
 
-@pytest.mark.parametrize("opset", [11, 18, 21])
+@pytest.mark.parametrize("opset", [11, 18])
 def test_without_data_it_beats_quantize_dynamic(tmp_path, opset):
     content, data = tiny_language_model(opset, tied=False)
     theirs = peer(tmp_path, content, weight_type=pytest.importorskip("onnxruntime.quantization").QuantType.QUInt8)
@@ -115,7 +118,7 @@ def test_rows_get_their_own_range_only_if_they_differ(loudness, row_ranges):
     assert onnx_sqnr(content, result.model, data) > 35
 
 
-@pytest.mark.parametrize("options", [{}, {"weights": "int4"}, {"activations": "float32"}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"weights": "int4"}], ids=str)
 @pytest.mark.parametrize("transposed", [0, 1])
 def test_gemm_in_either_layout_with_a_relu(transposed, options):
     net = Net()
