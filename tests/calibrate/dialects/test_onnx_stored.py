@@ -208,3 +208,23 @@ def test_weights_can_be_uint8(options):
     net, y = small_cnn()
     result = quantize(net.bytes(y), net.samples(), **options)
     assert (largest_pair(result.model), kernels(result.model)["QLinearConv"], result.sqnr_db > 30) == (None, 2, True)
+
+
+@pytest.mark.parametrize("weights", ["int8", "int4"])
+def test_layers_in_branches_share_an_input_with_one_outside(weights):
+    net = Net()
+    x = net.input("x", [1, 4, WIDTH])
+    branches = {
+        f"{side}_branch": helper.make_graph(
+            [helper.make_node("MatMul", [x, net.constant(net.weights(WIDTH, 8))], [side])],
+            side,
+            [],
+            [helper.make_tensor_value_info(side, onnx.TensorProto.FLOAT, [1, 4, 8])],
+        )
+        for side in ("then", "else")
+    }
+    chosen = net.op("If", net.op("Greater", net.op("ReduceSum", x, keepdims=0), 0.0), **branches)
+    content, data = net.bytes(net.op("Add", chosen, net.dense(x, WIDTH, 8))), net.samples()
+    result = quantize(content, data, weights=weights)
+    assert onnx_sqnr(content, result.model, data) > {"int8": 35, "int4": 18}[weights]
+    assert result.summary["operators"]["dynamic"] == 3
