@@ -16,9 +16,17 @@ class Example:
     calibration: Path  # an .npz with `image`: 200 training images
     evaluation: Path  # an .npz with `image` and `labels`: 1000 test images
     class_names: tuple[str, ...]
+    language_model: Path  # a float .tflite: 64 ASCII codes as `tokens`, to the logits of each next one
 
 
 def example() -> Example:
-    """The files of a MobileNet-like classifier of Fashion-MNIST (Zalando Research, MIT licence)."""
+    """The files of a MobileNet-like classifier of Fashion-MNIST (Zalando Research, MIT licence), and a tiny
+    language model."""
     folder = Path(__file__).parent
-    return Example(folder / "model.tflite", folder / "calibration.npz", folder / "evaluation.npz", _CLASS_NAMES)
+    return Example(
+        folder / "model.tflite",
+        folder / "calibration.npz",
+        folder / "evaluation.npz",
+        _CLASS_NAMES,
+        folder / "characters.tflite",
+    )

@@ -36,16 +36,15 @@ def format_summary(summary: dict[str, Any]) -> str:
         language, low = summary["language"], summary["sqnr_low_db"]
         lines += ["", *([describe_language(language)] if language else map(_task, summary["task"]))]
         if low is not None:
-            lines.append(
-                f"SQNR against the float model: {summary['sqnr_db']:.1f} dB, very likely {low:.1f} or more."
-            )
+            lines.append(f"SQNR against the float model: {summary['sqnr_db']:.1f} dB, very likely {low:.1f} or more.")
         lines.append(
             f"Calibrated on {counted(samples['calibrated'], 'sample')}, measured on {samples['measured']} {kind}."
         )
     if both := summary["refinement"]:
         lines.append(
             f"The baseline gives {both['plain_sqnr_db']:.1f} dB and the refined model "
-            f"{both['refined_sqnr_db']:.1f} dB; the {'baseline' if both['kept'] == 'plain' else 'refined one'} was kept."
+            f"{both['refined_sqnr_db']:.1f} dB; "
+            f"the {'baseline' if both['kept'] == 'plain' else 'refined one'} was kept."
         )
     if summary["goal"]:
         lines.append(summary["goal"]["sentence"])

@@ -17,6 +17,7 @@ from qtools.graph.encoding import spread
 _BEYOND_ROUNDING = 0.6  # RMS error in steps; rounding to nearest gives 0.29
 _SCALE_TOLERANCE = 0.05
 _VALUES_READ, _FEWEST_ROWS = 1 << 16, 128  # of a large matrix, evenly spaced rows stand for all
+_AS_DENSE = {"CONV_2D": "FULLY_CONNECTED"}  # a pointwise one may be stored so
 _AS_A_LAYER = Layer(0, 1, 2, out_axis=0, in_axis=1)  # a table
 
 
@@ -39,7 +40,7 @@ class Contradiction:
 
 def compare_weights(pair: Pair, table: Table) -> Weights | None:
     op = pair.op
-    if not (op and pair.quantized_op and pair.quantized_op.kind == op.kind):
+    if not (op and pair.quantized_op and pair.quantized_op.kind in (op.kind, _AS_DENSE.get(op.kind))):
         return None
     layer = table.layer(op) or (_AS_A_LAYER if looked_up(op, table) else None)
     if not layer:
@@ -51,14 +52,14 @@ def compare_weights(pair: Pair, table: Table) -> Weights | None:
     turned = bool(view and view(pair.quantized_op).out_axis != layer.out_axis)  # a Gemm has two layouts
     if not (ours.is_constant and theirs.is_constant and is_narrow(theirs)):
         return None
-    if theirs.shape[:: -1 if turned else 1] != ours.shape:
+    if _sizes(theirs)[:: -1 if turned else 1] != _sizes(ours):
         return None
     stride = max(min(ours.size // _VALUES_READ, ours.shape[layer.out_axis] // layer.groups // _FEWEST_ROWS), 1)
     encoding = theirs.quantization if theirs.is_quantized else None
     scale, zero_point = spread(encoding, theirs.shape) if encoding else (np.float32(1), np.float32(0))
     stored = [np.broadcast_to(values, theirs.shape) for values in (theirs.values, scale, zero_point)]
     wanted, got, steps, zeros = (
-        layer.matrix(values)[:, ::stride].astype(np.float32)
+        layer.matrix(values.reshape(ours.shape))[:, ::stride].astype(np.float32)
         for values in (ours.values, *(part.T if turned else part for part in stored))
     )
     got = (got - zeros) * steps if encoding else got
@@ -94,6 +95,10 @@ def find_contradiction(pair: Pair, table: Table) -> Contradiction | None:
         return None
     ratio = float(np.median(ratios))
     return Contradiction(source, ratio, weights) if 0 < ratio < np.inf and abs(ratio - 1) > _SCALE_TOLERANCE else None
+
+
+def _sizes(tensor: Tensor) -> list[int]:
+    return [size for size in tensor.shape if size != 1]
 
 
 def _scales(tensor: Tensor | None) -> Array:
