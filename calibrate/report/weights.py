@@ -49,7 +49,8 @@ def compare_weights(pair: Pair, table: Table) -> Weights | None:
     if not (theirs := pair.operands[index]):
         return None
     ours, view = op.input(index), table.rules[op.kind].layer
-    turned = bool(view and view(pair.quantized_op).out_axis != layer.out_axis)  # a Gemm has two layouts
+    is_alike = pair.quantized_op.kind == op.kind
+    turned = bool(is_alike and view and view(pair.quantized_op).out_axis != layer.out_axis)  # a Gemm has two layouts
     if not (ours.is_constant and theirs.is_constant and is_narrow(theirs)):
         return None
     if _sizes(theirs)[:: -1 if turned else 1] != _sizes(ours):
