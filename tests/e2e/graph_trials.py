@@ -3,6 +3,7 @@
 import contextlib
 import io
 import operator
+import os
 import re
 import subprocess
 import traceback
@@ -102,6 +103,7 @@ def trials(seeds):
 
 
 def _trials_in_one_process(seeds):
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Vela's compiler writes there
     with (
         mock.patch("calibrate.runtime.workers.Child", _SameProcess),
         mock.patch("calibrate.dialects.onnx.folding.Child", _SameProcess),
