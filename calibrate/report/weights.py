@@ -43,8 +43,10 @@ def compare_weights(pair: Pair, table: Table) -> Weights | None:
     if not (op and pair.quantized_op and pair.quantized_op.kind in (op.kind, _AS_DENSE.get(op.kind))):
         return None
     layer = table.layer(op) or (_AS_A_LAYER if looked_up(op, table) else None)
-    index = table.rules[op.kind].data_inputs(op)[0] if layer is _AS_A_LAYER else layer and layer.weights
-    if not (layer and index is not None and (theirs := pair.operands[index])):
+    if not layer:
+        return None
+    index = table.rules[op.kind].data_inputs(op)[0] if layer is _AS_A_LAYER else layer.weights
+    if not (theirs := pair.operands[index]):
         return None
     ours, view = op.input(index), table.rules[op.kind].layer
     turned = bool(view and view(pair.quantized_op).out_axis != layer.out_axis)  # a Gemm has two layouts
