@@ -87,6 +87,8 @@ def options_like(quantized: Model, table: Table) -> Options:
     weights, block = max(forms, key=forms.__getitem__, default=(INT8, None))
     counts = [t.quantization.scale.size for _, t in read if t.is_quantized and t.quantization and t.shape[0] > 1]
     per_tensor = bool(counts) and max(counts) == 1
+    if not (made or forms):  # nothing shows, as where all the layers are inside an ONNX If
+        return Options()
     if not made:
         is_dynamic = any(t.is_quantized and (rule := table.get(op)) and rule.layer for op, t in read)
         activations = DYNAMIC if (is_dynamic or block) and weights != "float16" else FLOAT
@@ -94,7 +96,7 @@ def options_like(quantized: Model, table: Table) -> Options:
         return Options(activations=activations, weights=weights, block=block, per_tensor=per_tensor and not block)
     io = next((t.dtype for t in [*quantized.graphs[0].inputs, *quantized.graphs[0].outputs] if t.is_quantized), None)
     activations = INT16 if io == INT16 else max(made, key=made.__getitem__)
-    if activations not in (INT8, INT16) and (activations != "uint8" or quantized.format == "tflite"):
+    if activations not in (INT8, INT16) and (activations != "uint8" or quantized.format != "circle"):
         activations = INT8
     io = io if io in (INT8, "uint8", INT16) else None
     return Options(activations=activations, weights="int4" if weights == "int4" else INT8, per_tensor=per_tensor, io=io)

@@ -10,9 +10,12 @@ import pytest
 
 from calibrate import calibrate, compare
 from calibrate.report import comparison
+from calibrate.report.advice.remedies import Remedy, options_like
 from calibrate.runtime import litert
 from calibrate.runtime.isolation import CAN_FORK
+from calibrate.targets import target_for
 from qtools.errors import InputError, QtoolsError
+from qtools.formats import read_model
 from qtools.text import shorten_apart
 from tests.calibrate.report.language import passages, plain
 from tests.calibrate.report.support import chain, plainly_quantized, reencoded, small_cnn, spoiled
@@ -175,3 +178,21 @@ def test_a_killed_worker_is_not_blamed_on_the_model(monkeypatch):
         with pytest.raises(QtoolsError, match="killed from outside") as raised:
             work()
         assert not isinstance(raised.value, InputError) and "does not run" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"activations": "int16", "io": "int16"},
+        {"weights": "int4", "per_tensor": True, "io": "int8"},
+        {"activations": "dynamic"},
+        {"activations": "dynamic", "weights": "int4", "block": 32},
+        {"activations": "float32", "weights": "float16"},
+    ],
+    ids=str,
+)
+def test_the_options_of_a_file_are_recognized(options):
+    b = Builder()
+    result = calibrate(b.bytes(b.dense(b.input("x", (1, 64)), 32)), b.samples(4), effort="fast", **options)
+    assert Remedy().keywords(options_like(read_model(result.model), target_for("tflite").table)) == options
