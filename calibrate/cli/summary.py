@@ -6,7 +6,7 @@ from calibrate.methods.predictions import describe_language
 from calibrate.runtime.timing import describe_latency
 from qtools.text import columns, counted, printable, shorten, shorten_apart
 
-_NAMES_SHOWN = 3
+_NAMES_SHOWN, _ENDS_SHOWN = 3, 12
 _FIGURES = {
     "top1_agreement": "the largest value is in the same place for {:.1%} of the samples",
     "cosine": "cosine {:.4f}",
@@ -30,6 +30,11 @@ def format_summary(summary: dict[str, Any]) -> str:
         *describe_latency(summary.get("speed")),
         "",
         columns([("", "name", "type", "scale", "zero point", "SQNR"), *_ends(summary)]),
+        *[
+            f"--json lists all {len(summary[side])} {side}."
+            for side in ("inputs", "outputs")
+            if summary[side][_ENDS_SHOWN:]
+        ],
     ]
     if samples["measured"]:
         kind = "samples that were not fitted" if samples["held_out"] else "of the calibration samples"
@@ -100,8 +105,7 @@ def _ends(summary: dict[str, Any]) -> list[tuple[object, ...]]:
             "" if end.get("sqnr_db") is None else f"{end['sqnr_db']:.1f} dB",
         )
         for side in ("input", "output")
-        for end in summary[side + "s"]
-        if not summary["language"] or end.get("sqnr_db") is not None or end["type"] not in ("float32", "int32")
+        for end in summary[side + "s"][:_ENDS_SHOWN]
     ]
 
 

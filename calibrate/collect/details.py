@@ -17,7 +17,7 @@ from qtools.dtypes import Array, Range
 from qtools.graph import Model
 
 _ROW_SAMPLES, _GRID_SAMPLES = 48, 4
-_TAIL_LENGTHS = 2
+_TAIL_LENGTHS, _LOGITS_READ = 2, 1 << 27
 _VALUES_COUNTED = 1 << 22  # of one tensor over all samples; a larger one is sampled evenly
 
 
@@ -46,7 +46,9 @@ def add_row_peaks(context: Context, model: Model, statistics: Statistics) -> Sta
     lowest = {name: _lowest_to_expect(extremes[name][1]) for name in single}
     if others := {tensor.name for tensor in logits} - single:
         probe = expose(context.runnable(model), others)
-        start, indices = partial(_start_rows, probe, context.samples), context.spread(context.fitted, _ROW_SAMPLES)
+        size = sum(tensor.size for tensor in logits if tensor.name in others)
+        count = min(max(_LOGITS_READ // size, _GRID_SAMPLES), _ROW_SAMPLES)
+        start, indices = partial(_start_rows, probe, context.samples), context.spread(context.fitted, count)
         for rows in context.workers.map(start, indices, "Measuring softmax rows", in_order=probe.runnable.is_stream):
             for name, peak in rows:
                 lowest[name] = min(lowest.get(name, np.inf), peak)

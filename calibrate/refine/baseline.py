@@ -11,6 +11,7 @@ from calibrate.dialects import dialect_of
 from calibrate.load import Loaded
 from calibrate.load.holdout import outlier_warnings
 from calibrate.prepare import REPLACING, prepare
+from calibrate.prepare.norms.standins import has_norms
 from qtools.errors import InputError
 from qtools.files import write_atomically
 from qtools.graph import Model
@@ -36,7 +37,9 @@ def make_baseline(loaded: Loaded) -> Candidate:
         if len(context.recipe.resolve(spared.model, options.activations).unmatched) < len(unmatched):
             prepared = spared  # the recipe is for operators that a rewrite would replace
     remarks = [*loaded.remarks, *prepared.remarks, *prepared.lowering_remarks]
-    statistics = measure(context, prepared.model)
+    # The outlier step measures a transformer anew, so the baseline needs no more than its extremes.
+    is_final = "equalization" not in options.steps or not has_norms(prepared.whole)
+    statistics = measure(context, prepared.model) if is_final else collect(context, prepared.model, channels=False)
     if context.needs_ranges and "outliers" not in options.steps and "outliers" not in options.skip:
         remarks += outlier_warnings(context, prepared.model, statistics)
     return replace(Candidate.of(context, prepared.model, statistics, remarks), whole=prepared.whole)

@@ -26,11 +26,13 @@ def describe_speed(
         return speed, []
     options = context.options
     if options.activations == "float32" and options.weights in ("int4", "int2"):
-        fix = "Its weights are unpacked on every run; --activations dynamic reads them as they are."
+        fix = "--activations dynamic, which does not unpack the weights on every run."
     elif options.has_float_activations:
-        fix = "With --activations float32 --weights float16 it takes the float model's time, at half the size."
+        fix = "--activations float32 --weights float16, which takes the float model's time at half its size."
     else:
-        fix = "On a CPU, --activations auto picks a form with fast kernels."
+        fix = "--activations auto, which picks a form with fast kernels."
     return speed, [
-        Caution(f"The result takes {after.seconds / before.seconds:.1f} times as long as the float model here. {fix}")
+        Caution(
+            f"The result takes {after.seconds / before.seconds:.1f} times as long as the float model here. Not tried on this model: {fix}"
+        )
     ]

@@ -12,7 +12,7 @@ import numpy as np
 
 from calibrate.prepare.norms.algebra import dims, find_norms
 from qtools.dtypes import Array
-from qtools.graph import Graph, Op, Tensor
+from qtools.graph import Graph, Model, Op, Tensor
 from qtools.graph.edit import drop_dead_ops
 from qtools.graph.splice import replace_ops
 
@@ -37,6 +37,10 @@ def gather_norms(graph: Graph, shared: Set[Tensor]) -> int:
         _fold_affines(graph, shared)
         drop_dead_ops(graph)
     return len(norms)
+
+
+def has_norms(model: Model) -> bool:
+    return any(op.kind == NORM for op in model.ops())
 
 
 def affine(source: Tensor, result: Tensor, gain: Array, offset: Array, activation: int = 0) -> Op:

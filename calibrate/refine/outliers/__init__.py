@@ -1,12 +1,10 @@
 """Transformers have a few channels, neurons and rows that are far larger than the rest. Set them apart."""
 
-from dataclasses import replace
-
 from calibrate.candidate import Candidate
 from calibrate.context import Caution, Context, Remarks
 from calibrate.dialects import dialect_of
 from calibrate.prepare import prepare
-from calibrate.prepare.norms.standins import NORM
+from calibrate.prepare.norms.standins import has_norms
 from calibrate.refine.baseline import measure
 from calibrate.refine.outliers.attention import centre_values
 from calibrate.refine.outliers.channels import add_knees, shrink_outlier_channels
@@ -22,13 +20,12 @@ def separate_outliers(candidate: Candidate) -> Candidate:
         return candidate
     context = candidate.context
     prepared = prepare([tame_outliers], dialect_of(context.format).LOWERINGS, candidate.whole, context)
-    if all(isinstance(remark, Caution) for remark in prepared.remarks):
-        return replace(candidate, remarks=(*candidate.remarks, *prepared.remarks)) if prepared.remarks else candidate
-    if context.recipe.resolve(prepared.model).unmatched and not candidate.choices.unmatched:
-        return candidate  # the recipe names a tensor that would be gone
-    return Candidate.of(
-        context, prepared.model, measure(context, prepared.model), [*candidate.remarks, *prepared.remarks]
-    )
+    remarks, cautions = prepared.remarks, [remark for remark in prepared.remarks if isinstance(remark, Caution)]
+    # A recipe may name a tensor that would be gone.
+    if remarks != cautions and (candidate.choices.unmatched or not context.recipe.resolve(prepared.model).unmatched):
+        return Candidate.of(context, prepared.model, measure(context, prepared.model), [*candidate.remarks, *remarks])
+    statistics = measure(context, candidate.model) if has_norms(candidate.whole) else candidate.statistics
+    return candidate.with_model(candidate.model, statistics, cautions)
 
 
 def tame_outliers(model: Model, context: Context) -> Remarks:
@@ -37,7 +34,7 @@ def tame_outliers(model: Model, context: Context) -> Remarks:
         from calibrate.refine.outliers.products import split_outlier_channels
 
         return split_outlier_channels(model, context)
-    if all(op.kind != NORM for op in model.ops()):
+    if not has_norms(model):
         return []
     notes, shared = [], shared_constants(model)
     blocks = {graph: find_blocks(graph, shared) for graph in model.graphs}

@@ -13,7 +13,7 @@ from qtools.dtypes import Array, Range
 from qtools.graph import Model, Op, Tensor
 from qtools.graph.edit import name_uniquely
 
-_SAMPLES = 48
+_FEWEST_SAMPLES, _MOST_SAMPLES, _ROWS = 8, 48, 8192
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,9 @@ def survey(model: Model, context: Context, tensors: Iterable[Tensor] = ()) -> Su
     energies = {result.name: energy for g in probe.graphs for result, energy in lower_norms(g, context).items()}
     name_uniquely(probe)
     names = {tensor.name for tensor in [*wanted, *energies.values()]}
-    indices = context.spread(context.fitted or range(len(context.samples)), _SAMPLES)
+    rows = max(op.input(0).size // op.input(0).shape[-1] for op in norms)
+    count = min(max(_ROWS // max(rows, 1), _FEWEST_SAMPLES), _MOST_SAMPLES)
+    indices = context.spread(context.fitted or range(len(context.samples)), count)
     found = collect_extremes(
         context.runnable(probe),
         context.table,

@@ -79,7 +79,7 @@ def test_a_text_gives_the_model_that_its_ids_give(files, encoding, line_end):
 def test_the_summary_leads_with_the_predictions(files, tmp_path, capsys):
     np.save(tmp_path / "ids.npy", passages(12))
     status, out, _ = command(capsys, "calibrate", files[0], tmp_path / "ids.npy", "--activations", "dynamic")
-    assert status == 0 and out.index("KL divergence") < out.index("SQNR against") and "kv_cache" not in out
+    assert status == 0 and out.index("KL divergence") < out.index("SQNR against")
 
 
 def test_wrong_tokens_get_one_message(files):
