@@ -24,11 +24,11 @@ from calibrate.summary.bundles import Run, through_bundle
 from calibrate.summary.keywords import takes_keywords_of
 from qtools.formats import ModelSource
 
-REWRITES = (  # they add operators or weights
+REWRITES = (  # they add operators or weights, and measure the model again
     Step("equalization", separate_outliers),
-    Step(None, check_recipe),  # it may name what the step before makes
-    Step(None, save_statistics),  # the steps below need no more than these
     Step("pooling", split_global_pools),
+    Step(None, check_recipe),  # it may name what those make
+    Step(None, save_statistics),  # the steps below need no more than these
 )
 STEPS = (
     Step("duplication", duplicate_channels),

@@ -56,15 +56,6 @@ class Statistics:
                 lows[:, column], highs[:, column] = -peaks[name][0].max(), peaks[name][1].max()
         return replace(self, lows=lows, highs=highs, peaks=self.peaks | peaks)
 
-    def repeating(self, source: str, name: str, channels: int) -> "Statistics":
-        """With the tensor `name` given the extremes of `source`, whose channels it repeats to that number."""
-        if source not in self.names or name not in self.names:
-            return self
-        order = [self.names.index(source) if own == name else column for column, own in enumerate(self.names)]
-        own = self.peaks.get(source)
-        peaks = {} if own is None else {name: np.tile(own, channels // own.shape[2])}
-        return replace(self, lows=self.lows[:, order], highs=self.highs[:, order], peaks=self.peaks | peaks)
-
     def with_copy(self, source: str, name: str) -> "Statistics":
         """With one more tensor, which has the extremes of `source`."""
         order = [*range(len(self.names)), self.names.index(source)]

@@ -8,6 +8,7 @@ out, for n times the weights in that one layer.
 import numpy as np
 
 from calibrate.candidate import Candidate
+from calibrate.refine.baseline import measure
 from calibrate.rules.rule import Table
 from calibrate.rules.weight_sets import weight_sets
 from qtools.graph import VALID, Graph, Model, Op, Tensor
@@ -18,8 +19,8 @@ _LARGEST_SHARE_OF_POSITIONS = 0.25  # smaller windows gain little: the input's o
 
 
 def split_global_pools(candidate: Candidate) -> Candidate:
-    context, statistics, notes = candidate.context, candidate.statistics, []
-    if not any(map(_is_global_pool, candidate.model.ops())):
+    context, notes = candidate.context, []
+    if context.options.statistics or not any(map(_is_global_pool, candidate.model.ops())):
         return candidate
     model = candidate.model.copy()
     sets = weight_sets(model, context.table)
@@ -33,14 +34,12 @@ def split_global_pools(candidate: Candidate) -> Candidate:
             if (parts := _parts(pool.input(0), 1 + allowance / path[-1].input(1).size)) != (1, 1):
                 allowance -= (parts[0] * parts[1] - 1) * path[-1].input(1).size
                 _split(pool, path[:-1], path[-1], parts)
-                for op in [pool, *path[:-1]]:  # an average stays within what it averages
-                    statistics = statistics.repeating(pool.input(0).name, op.outputs[0].name, op.outputs[0].shape[-1])
                 notes.append(
                     f"AVERAGE_POOL_2D {pool.outputs[0].name!r} averages {parts[0]}x{parts[1]} parts, "
                     "and the next layer averages those."
                 )
     name_uniquely(model)
-    return candidate.with_model(model, statistics, notes) if notes else candidate
+    return candidate.with_model(model, measure(context, model), notes) if notes else candidate
 
 
 def split_pools_like(model: Model, quantized: Model, table: Table) -> None:

@@ -28,7 +28,7 @@ _FEWEST_EXPERIMENTS = 40  # enough to find a few guilty layers among thousands b
 _TRACING_BUDGET = 4  # runs of part of the model, for each sample of the data
 _FREE_VALUES = 2e8  # tracing that computes no more values than this is too quick to ration
 _MEASURING_SECONDS, _TRACING_SECONDS = 12.0, 20.0  # as `Work` counts them
-_TRYING_SECONDS, _TRYING_FOR_A_WARNING = 30.0, 6.0
+_TRYING_SECONDS, _TRYING_FOR_A_WARNING = 30.0, 2.5
 
 
 def make_report(

@@ -31,8 +31,5 @@ def describe_speed(
         fix = "--activations float32 --weights float16, which takes the float model's time at half its size."
     else:
         fix = "--activations auto, which picks a form with fast kernels."
-    return speed, [
-        Caution(
-            f"The result takes {after.seconds / before.seconds:.1f} times as long as the float model here. Not tried on this model: {fix}"
-        )
-    ]
+    slow = f"The result takes {after.seconds / before.seconds:.1f} times as long as the float model here."
+    return speed, [Caution(f"{slow} Not tried on this model: {fix}")]
