@@ -80,7 +80,8 @@ def test_calibrate(format, effort):
     assert (model.format, ends) == (format, [("x", "float32", (1, 8, 8, 3)), ("y", "float32", (1, 10))])
     assert result.summary["exceptions"] == []
     assert score(result.model) == pytest.approx(result.sqnr_db, abs=1.5)
-    assert score(result.model) == pytest.approx(score(quantized("tflite", effort).model), abs=1.5)
+    # ONNX weights give up a little of their range, so that they cannot saturate.
+    assert score(result.model) == pytest.approx(score(quantized("tflite", effort).model), abs=2)
 
 
 @every_format

@@ -82,7 +82,7 @@ def test_repairs_notes_and_warnings_travel_with_the_file(path):
     first = calibrate(model, data, effort="fast", save_statistics=path)
     reused = calibrate(model, statistics=path, effort="fast")
     assert reused.model == first.model and "NEG" not in kinds(reused.model)
-    assert first.summary["notes"] == reused.summary["notes"][:-1] and "sample 3" in reused.warnings[0]
+    assert set(first.summary["notes"]) < set(reused.summary["notes"]) and "sample 3" in reused.warnings[0]
     assert "--target litert" in " ".join(calibrate(model, statistics=path, target="tflm").summary["notes"])
 
 

@@ -60,7 +60,7 @@ def test_compensated_rounding_beats_nearest_on_unseen_inputs(case):
     b, y, data = case
     (fitted, matrix), (unseen, _) = as_product(b, y, data[:150]), as_product(b, y, data[150:])
     weights = matrix / np.abs(matrix).max(-1, keepdims=True) * 127
-    rounded = Hessian(fitted).round(weights, 127)
+    rounded = Hessian(fitted).round(weights, (-127, 127))
     assert np.array_equal(rounded, np.clip(np.rint(rounded), -127, 127))
     ours, nearest = (np.square(unseen @ (w - weights).swapaxes(1, 2)).sum() for w in (rounded, np.rint(weights)))
     assert ours < 0.8 * nearest

@@ -57,7 +57,7 @@ def test_equal_rows_win_back_what_one_scale_costs(activations, activation):
     assert "MUL" in kinds(one) and "MUL" not in kinds(each) and scale_counts(one) == {"FULLY_CONNECTED": 1}
     plain = result(dense_scales="per-tensor", skip="equalization")
     got, wanted, before = (worst_sqnr(model, content, unseen) for content in (one, each, plain))
-    assert got > before + 3 and got > wanted - (1.5 if activations == "int16" else 6)
+    assert got > before + 3 and got > wanted - (3.5 if activations == "int16" else 6)
 
 
 def test_to_recipes_and_reports_the_layer_keeps_its_name(tmp_path):

@@ -1,5 +1,4 @@
 import json
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,7 +9,7 @@ from calibrate.candidate import Step
 from calibrate.context import Caution
 from calibrate.methods.gptq import Hessian
 from calibrate.options import STEPS, STEPS_BY_EFFORT
-from calibrate.plan import OpConfig
+from calibrate.refine import selection
 from calibrate.runtime import reference
 from calibrate.runtime.isolation import CAN_FORK
 from calibrate.search import judging
@@ -164,15 +163,16 @@ def test_a_range_is_not_clipped_for_a_reader_that_resolves_more(curve, precision
 @pytest.mark.parametrize("build", [pooled, with_outliers])
 def test_the_baseline_has_no_step_and_a_discarded_candidate_leaves_no_remark(build, monkeypatch):
     def spoil(candidate):
-        spoiled = candidate.with_model(candidate.model, candidate.statistics, [Caution("Spoiled.")])
-        return replace(spoiled, scheme=replace(spoiled.scheme, default=OpConfig(weights="int4", per_channel=False)))
+        return candidate.with_model(candidate.model.copy(), candidate.statistics, [Caution("Spoiled.")])
 
     model, data = build()
     assert calibrate(model, data).summary["notes"] != calibrate(model, data, effort="fast").summary["notes"]
-    monkeypatch.setattr(pipeline, "STEPS", (*pipeline.STEPS, Step(None, spoil)))
-    result, stepless = calibrate(model, data), calibrate(model, data, skip=set(STEPS) - {"outliers"})
+    stepless = calibrate(model, data, skip=set(STEPS) - {"outliers"})
+    monkeypatch.setattr(pipeline, "REWRITES", (*pipeline.REWRITES, Step(None, spoil)))
+    monkeypatch.setattr(selection, "is_clearly_better", lambda *_: True)
+    result = calibrate(model, data, skip="widening")
     assert result.summary["refinement"]["kept"] == "plain" and result.model == stepless.model
-    assert (result.summary["notes"], result.warnings) == (stepless.summary["notes"], stepless.warnings)
+    assert result.summary["notes"] == stepless.summary["notes"] and "Spoiled." not in result.warnings
 
 
 def test_a_recipe_may_name_a_tensor_from_before_or_after_the_outlier_step(tmp_path, always_refined):

@@ -14,6 +14,7 @@ from calibrate.data import load_samples
 from calibrate.options import Options
 from calibrate.plan import OpConfig, Override, Plan, Scheme, make_plan
 from calibrate.rewrite import rewrite
+from calibrate.rules.tflite import RULES
 from calibrate.runtime.isolation import Child
 from calibrate.runtime.runnable import Runnable
 from calibrate.runtime.workers import Workers
@@ -44,7 +45,8 @@ class Quantized:
         return {precision for op, precision in self.plan.precision.items() if kind in (None, op.kind)}
 
     def op(self, kind):
-        return next(op for op in self.model.ops() if op.kind == kind)
+        written = "ADD" if kind in RULES and RULES[kind].rounds is not None else kind
+        return next(op for op in self.model.ops() if op.kind == written)
 
     def sqnr(self, kernels=tuple(KERNELS), data=None):
         """The worst output on the worst of those kernel sets; "tflm" is one too."""

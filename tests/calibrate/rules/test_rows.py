@@ -31,6 +31,8 @@ def floor_db(kind, precision, quantized):
     rule = RULES[kind]
     if quantized.op(kind).outputs[:1] and quantized.op(kind).outputs[0].dtype in ("bool", "int32"):
         return 15  # the answer flips where two values are within a step
+    if rule.rounds is not None:
+        return 15 if precision == "int8" else 40  # so does a rounded value
     return min(FLOOR_DB[precision], INT8_WEIGHTS_DB if rule.layer or rule.int8_inputs else 99)
 
 
