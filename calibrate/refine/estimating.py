@@ -17,6 +17,7 @@ from qtools.formats import read_model
 from qtools.graph.encoding import encoded_range
 
 _LEAST_PROBABILITY = 1e-37
+_WITHOUT_ROOM = 5  # min/max ranges clip unseen samples as others would after this many times fewer
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ def judge_on(candidate: Candidate, reference: Reference) -> Judgement:
     context = candidate.context
     measured = reference.measure(candidate.content, context.runtime_for(candidate.model))
     calibrated = len(candidate.statistics.samples) if context.needs_ranges else np.inf  # no range, so no clipping
+    calibrated /= 1 if candidate.ranges.consumer_aware else _WITHOUT_ROOM
     found = {label: from_outputs(pairs, calibrated) for label, pairs in measured.powers.items()}
     # The user's own evaluation data speaks for itself.
     heads = softmax_outputs(candidate.model, context.table) if reference.samples is context.samples else {}

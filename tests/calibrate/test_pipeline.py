@@ -22,7 +22,7 @@ from tests.support import ROOT, Builder, run_litert, sqnr, worst_sqnr
 
 
 def test_the_result_holds_bytes_and_tables_and_writes_only_when_asked(tmp_path):
-    model, data = save(tmp_path, *with_float_operator())
+    model, data = save(tmp_path, *with_float_operator(64))
     result = calibrate(model, data)
     assert len(list(tmp_path.iterdir())) == 2
     assert list(result.operators.precision) == ["int8", "float32", "int8"]
