@@ -1,3 +1,4 @@
+from calibrate.summary import advice
 import pytest
 
 from calibrate import load
@@ -14,3 +15,9 @@ def one_worker(monkeypatch):
 def always_refined(monkeypatch):
     """Make every comparison a tie, which the refined model wins: a few held-out samples may favour either."""
     monkeypatch.setattr(selection, "is_clearly_better", lambda *_: False)
+
+
+@pytest.fixture
+def no_advice(monkeypatch):
+    """For a result that is meant to be poor: trying fixes would take most of the test's time."""
+    monkeypatch.setattr(advice, "_advice", lambda *_: "")

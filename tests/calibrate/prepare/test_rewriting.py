@@ -68,7 +68,7 @@ def test_a_rewrite_that_disagrees_with_the_original_is_left_out(faulty, stage, m
     assert result.model == clean.model and result.summary["notes"] == ["Harmless."]
 
 
-def test_the_report_compares_with_the_users_model(monkeypatch):
+def test_the_report_compares_with_the_users_model(monkeypatch, no_advice):
     monkeypatch.setattr(rewriting, "_SAME_DB", -1000)
     monkeypatch.setattr(tflite, "REPAIRS", (negate_the_last_weights,))
     result = calibrate(*cnn())

@@ -161,7 +161,7 @@ def test_a_range_is_not_clipped_for_a_reader_that_resolves_more(curve, precision
 
 
 @pytest.mark.parametrize("build", [pooled, with_outliers])
-def test_the_baseline_has_no_step_and_a_discarded_candidate_leaves_no_remark(build, monkeypatch):
+def test_the_baseline_has_no_step_and_a_discarded_candidate_leaves_no_remark(build, monkeypatch, no_advice):
     def spoil(candidate):
         return candidate.with_model(candidate.model.copy(), candidate.statistics, [Caution("Spoiled.")])
 
@@ -175,7 +175,7 @@ def test_the_baseline_has_no_step_and_a_discarded_candidate_leaves_no_remark(bui
     assert result.summary["notes"] == stepless.summary["notes"] and "Spoiled." not in result.warnings
 
 
-def test_a_recipe_may_name_a_tensor_from_before_or_after_the_outlier_step(tmp_path, always_refined):
+def test_a_recipe_may_name_a_tensor_from_before_or_after_the_outlier_step(tmp_path, always_refined, no_advice):
     model, data = with_outliers()
     before, after = (set(calibrate(model, data, effort=effort).operators["name"]) for effort in ("fast", "default"))
     for name in (min(before - after), min(after - before)):

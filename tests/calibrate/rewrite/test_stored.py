@@ -40,7 +40,7 @@ def every_layer():
 
 @pytest.mark.parametrize("has_data", [False, True])
 @pytest.mark.parametrize(("options", "least_db"), FORMS)
-def test_every_form_runs_on_every_kernel(options, least_db, has_data):
+def test_every_form_runs_on_every_kernel(options, least_db, has_data, no_advice):
     model, data = every_layer()
     result = calibrate(model, data if has_data else None, **options)
     for kernels in KERNELS.keys() - {"reference"} if "block" in options else KERNELS:
@@ -67,7 +67,7 @@ def test_a_layer_without_a_fast_dynamic_kernel_has_only_its_weights_quantized():
 
 @pytest.mark.parametrize("weights", [{}, {"weights": "int4", "block": 32}])
 @pytest.mark.parametrize("build", [post_norm, pre_norm, lambda b, **outliers: pre_norm(b, spelling=rms, **outliers)])
-def test_data_makes_a_transformer_more_accurate(build, weights):
+def test_data_makes_a_transformer_more_accurate(build, weights, no_advice):
     b = Builder()
     model, seen, unseen = b.bytes(build(b, outlier=30)), b.samples(96), b.samples(16)
     without, fitted = (calibrate(model, data, activations="dynamic", **weights).model for data in (None, seen))

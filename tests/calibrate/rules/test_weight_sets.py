@@ -50,7 +50,7 @@ def behind_a_norm(spelling):
         lambda b, key: post_norm(b, outlier=30, loud=True),
     ],
 )
-def test_signatures_share_one_copy(build, weights, always_refined):
+def test_signatures_share_one_copy(build, weights, always_refined, no_advice):
     model, x = two_signatures(build), np.random.default_rng(0).normal(size=(2, 24, 12, 16)).astype(np.float32)
     result = calibrate(model, {"a/x": x[0], "b/x": 2 * x[1]}, weights=weights)
     assert matrices(result.model) == matrices(model)
