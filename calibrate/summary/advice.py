@@ -12,6 +12,7 @@ from calibrate.methods.predictions import POOR_KL
 from calibrate.runtime import RuntimeFailure
 from calibrate.runtime.reference import POOR_DB
 from qtools.formats import read_model
+from qtools.graph.edit import constant_bytes
 
 if TYPE_CHECKING:
     from calibrate.report import Report
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from calibrate.report.study import Study
 
 _RUINED_DB = 10.0  # above it, what plain min/max loses is what the default effort wins back
+_TOO_LARGE_TO_TRACE = 1 << 30  # bytes; tracing holds the weights twice
 _SEE_REPORT = "--report FILE.html traces the loss and tries more."
 
 
@@ -50,6 +52,8 @@ def _advice(loaded: Loaded, content: bytes, is_ruined: bool) -> str:
         return ""
     if loaded.context.options.effort == "fast" and not is_ruined:
         return f"Not tried, to save time: leave out --effort fast. {_SEE_REPORT}"
+    if constant_bytes(loaded.original) > _TOO_LARGE_TO_TRACE:
+        return f"The cause was not sought, to spare memory. {_SEE_REPORT}"
     from calibrate.report.comparison import first_finding
 
     study, workers = _study(loaded, content), loaded.context.workers

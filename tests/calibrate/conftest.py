@@ -1,8 +1,8 @@
-from calibrate.summary import advice
 import pytest
 
 from calibrate import load
 from calibrate.refine import selection
+from calibrate.summary import advice
 
 
 @pytest.fixture(autouse=True)
