@@ -1,13 +1,14 @@
-"""Run `calibrate`, `inspect` and `check` on damaged models and data. Linux only; needs the test extra.
+"""Run qtools' commands on damaged models and data. Linux only; needs the test extra.
 
-Each trial runs in a fork under caps on time and memory, and must end in a result or a QtoolsError. A trial's damage
-depends on its number alone, so `--first N --count 1` repeats it. Exits 1 if any trial fails.
+Each trial runs in a fork under caps on time and memory, and must end in a result or one short QtoolsError. A trial's
+damage depends on its number alone, so `--trials N --keep FOLDER` repeats it. Exits 1 if any trial fails.
 """
 
 import argparse
 import gc
 import io
 import resource
+import shutil
 import signal
 import sys
 import tempfile
@@ -15,116 +16,91 @@ import traceback
 import warnings
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import redirect_stdout
-from dataclasses import dataclass
+from contextlib import chdir, contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 from random import Random
-
-import numpy as np
-from mutations import damage_bytes, damage_data, damage_structure
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
-from calibrate import calibrate  # noqa: E402
+from seeds import KINDS, given_cases  # noqa: E402
+
 from calibrate.cli.main import parse  # noqa: E402
-from calibrate.runtime import (  # noqa: E402
-    RuntimeFailure,
-    isolation,
-    open_session,
-)
+from calibrate.runtime import RuntimeFailure, isolation, open_session  # noqa: E402
 from qtools.errors import QtoolsError  # noqa: E402
-from qtools.formats import read_model, write_model  # noqa: E402
-from tests.calibrate.rules.cases import CASES, case_model  # noqa: E402
-from tests.qtools.formats.onnx_models import small_cnn  # noqa: E402
+from qtools.formats import read_model  # noqa: E402
 
-SECONDS, SECONDS_FOR_ONE_RUN, MEMORY = 60, 2, 3 << 30
-COMMANDS = {"calibrate fast": 60, "calibrate default": 10, "inspect": 15, "check": 15}
-FORMATS = {"tflite": 84, "circle": 8, "onnx": 8}
-OFTEN = ["CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "WHILE", "IF", "LSTM"]
+CPU_SECONDS, SECONDS, SECONDS_FOR_ONE_RUN, MEMORY = 10, 120, 2, 3 << 30
+LONGEST_MESSAGE = 2000
+TURNS = [kind for kind, (_, share) in KINDS.items() for _ in range(share)]
 GOOD = ("result", "clear error")
+Files = dict[str, bytes]
 
 
-@dataclass
-class Seed:
-    name: str
-    model: bytes
-    data: bytes
-    quantized: bytes | None = None
+def kind_of(number: int) -> str:
+    return TURNS[number % len(TURNS)]
 
 
-def seeds(cases: Path | None) -> dict[str, list[Seed]]:
-    """A model for each operator, a Circle and an ONNX network, and any CASE/model.tflite with its calib.npz."""
-
-    def packed(arrays: dict[str, np.ndarray]) -> bytes:
-        np.savez(file := io.BytesIO(), **{name: values[:4] for name, values in arrays.items()})
-        return file.getvalue()
-
-    built = {kind: case_model(kind) for kind in CASES}
-    tflite = {kind: Seed(kind, write_model(model), packed(data)) for kind, (model, data) in built.items()}
-    given = [
-        Seed(path.parent.name, path.read_bytes(), packed(np.load(path.with_name("calib.npz"))))
-        for path in (sorted(cases.glob("*/model.tflite")) if cases else [])
-    ]
-    circle, (net, output) = ROOT / "tests/samples/tico_cnn.circle", small_cnn()
-    return {
-        "tflite": [*tflite.values(), *[tflite[kind] for kind in OFTEN] * 4, *given * 2],
-        "circle": [Seed("circle", circle.read_bytes(), packed({"x": np.load(circle.with_suffix(".npz"))["x"]}))],
-        "onnx": [Seed("onnx", net.bytes(output), packed(net.samples()))],
-    }
-
-
-def prepare(number: int, pool: dict[str, list[Seed]], folder: Path) -> tuple[str, str, list[object]]:
-    """Write one trial's files. Returns its command's name, a description, and the arguments."""
+def prepare(number: int) -> tuple[Files, str, str]:
+    """One trial's files, its command, and a description of the damage."""
     rng = Random(number)
-    command, format = (rng.choices(list(shares), list(shares.values()))[0] for shares in (COMMANDS, FORMATS))
-    seed, model, data = rng.choice(pool[format]), folder / "model", folder / "data.npz"
-    data.write_bytes(seed.data)
-    content = seed.model
-    if command == "check" or rng.random() < 0.15:
-        content = seed.quantized = seed.quantized or calibrate(content, data, effort="fast", jobs=1).model
-    if command.startswith("calibrate") and rng.random() < 0.15:
-        kind, arrays = damage_data(rng, seed.data)
-        kind += " in the data"
-        data.write_bytes(arrays)
-    else:
-        kind, content = rng.choice([damage_bytes, damage_structure])(rng, content)
-    model.write_bytes(content)
-    flags = {
-        "inspect": rng.choice([["--all"], ["--json"], ["--kernel-params"]]),
-        "check": ["--target", rng.choice(["litert", "litert", "tflm"])],
-    }.get(command, [data, "--effort", command.split()[-1], "--jobs", 1, "-o", folder / "out"])
-    return command, f"{command} on {seed.name}, {kind}", [command.split()[0], model, *flags]
+    seed = KINDS[kind_of(number)][0](rng)
+    victim, damage = rng.choice(list(seed.victims.items()))
+    how, content = damage(rng, seed.files[victim])
+    return seed.files | {victim: content}, rng.choice(seed.commands), f"{how} in {victim} {seed.name}".strip()
 
 
-def attempt(arguments: list[object]) -> str:
+@contextmanager
+def among(files: Files, keep: Path | None = None) -> Iterator[None]:
+    with tempfile.TemporaryDirectory() as scratch:
+        for name, content in files.items():
+            (path := Path(scratch, "trial", name)).parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+        if keep:
+            shutil.copytree(Path(scratch, "trial"), keep, dirs_exist_ok=True)
+        with chdir(Path(scratch, "trial")):
+            yield
+
+
+def attempt(files: Files, command: str) -> str:
     """In a fork. The outcome, or what went wrong and where."""
 
     def capped() -> Iterator[str]:
-        resource.setrlimit(resource.RLIMIT_AS, (MEMORY, MEMORY))
+        mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (mapped + MEMORY, mapped + MEMORY))
+        resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS + 1))
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.alarm(SECONDS)
-        yield _run(arguments)
+        with warnings.catch_warnings(record=True, action="always", category=RuntimeWarning) as raised:
+            outcome = _run(command)
+        stray = [f"a stray warning at {each.filename}:{each.lineno}: {each.message}" for each in raised]
+        yield stray[0] if stray and outcome in GOOD else outcome
 
     with isolation.Child(capped) as child:
         try:
-            return str(child.receive())
+            outcome = str(child.receive())
         except RuntimeFailure as failure:
             return f"hang or crash: {failure}"
+    return outcome if all(Path(name).read_bytes() == files[name] for name in files) else "an input was changed"
 
 
-def _run(arguments: list[object]) -> str:
+def _execute(command: str) -> None:
+    args = parse(command.split())
+    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+        args.run(args)
+
+
+def _run(command: str) -> str:
     try:
-        with redirect_stdout(io.StringIO()):
-            args = parse([str(argument) for argument in arguments])
-            args.run(args)
-    except QtoolsError:
-        return "clear error"
-    except Exception as error:
+        _execute(command)
+    except QtoolsError as error:
+        size = len(str(error))
+        return "clear error" if size <= LONGEST_MESSAGE else f"a message of {size} characters: {str(error)[:120]!a}"
+    except BaseException as error:  # a panic in Rust is no Exception
         trace = "".join(traceback.format_tb(error.__traceback__) + getattr(error, "__notes__", []))
         places = [line.split(f"{ROOT}/")[1] for line in trace.split("\n") if f'File "{ROOT}/' in line]
-        return f"{type(error).__name__} at {' < '.join(places[:-4:-1])}: {str(error)[:120]}".replace('"', "")
+        return f"{type(error).__name__} at {' < '.join(places[:-4:-1])}: {str(error)[:120]!a}".replace('"', "")
     return "result"
 
 
@@ -133,40 +109,41 @@ def main() -> int:
     parser.add_argument("--count", type=int, default=10_000)
     parser.add_argument("--first", type=int, default=0, metavar="N")
     parser.add_argument("--trials", type=int, nargs="+", metavar="N", help="only these")
-    parser.add_argument("--cases", type=Path, metavar="FOLDER", help="more models to damage")
+    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=list(KINDS), help="skip the others' trials")
+    parser.add_argument("--cases", type=Path, metavar="FOLDER", help="more to damage: CASE/model.tflite, calib.npz")
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="save each trial's files under its number")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     isolation.SECONDS_FOR_ONE_RUN = SECONDS_FOR_ONE_RUN
     isolation.is_single_threaded = lambda: True  # a trial is a closure, which only a fork can be given
-    pool, tally = seeds(args.cases), Counter[tuple[str, str]]()
-    with tempfile.TemporaryDirectory() as folder:
-        _warm_up(pool, Path(folder))
-        for number in args.trials or range(args.first, args.first + args.count):
-            command, description, arguments = prepare(number, pool, Path(folder))
-            outcome = attempt(arguments)
-            tally[command, outcome if outcome in GOOD else "failure"] += 1
-            if outcome not in GOOD:
-                print(f"{number}: {description}: {outcome}", file=sys.stderr, flush=True)
-    print("| Command | Results | Clear errors | Failures |\n|---|---|---|---|")
-    for command in COMMANDS:
-        print(f"| {command} |", *(f"{tally[command, outcome]} |" for outcome in (*GOOD, "failure")))
+    given_cases.extend(sorted(args.cases.resolve().glob("*/model.tflite")) if args.cases else [])
+    numbers = [n for n in args.trials or range(args.first, args.first + args.count) if kind_of(n) in args.kinds]
+    kinds, tally = [kind for kind in KINDS if kind in map(kind_of, numbers)], Counter[tuple[str, str]]()
+    _warm_up(kinds)
+    for number in numbers:
+        files, command, description = prepare(number)
+        with among(files, args.keep and args.keep / str(number)):
+            outcome = attempt(files, command)
+        tally[kind_of(number), outcome if outcome in GOOD else "failure"] += 1
+        if outcome not in GOOD:
+            print(f"{number} ({kind_of(number)}): {description}: {command}: {outcome}", file=sys.stderr, flush=True)
+    print("| Kind | Results | Clear errors | Failures |\n|---|--:|--:|--:|")
+    for kind in kinds:
+        print(f"| {kind} |", *(f"{tally[kind, outcome]} |" for outcome in (*GOOD, "failure")))
     return int(any(outcome == "failure" for _, outcome in tally))
 
 
-def _warm_up(pool: dict[str, list[Seed]], folder: Path) -> None:
-    """Import everything once, on sound files."""
-    model, data, output = (folder / name for name in ("model", "data.npz", "out"))
-    for seed in (pool["onnx"][0], pool["circle"][0], pool["tflite"][-1]):
-        model.write_bytes(seed.model)
-        data.write_bytes(seed.data)
-        for arguments in (
-            ["calibrate", model, data, "-o", output],
-            ["inspect", output, "--all"],
-            ["check", output],
-            ["inspect", output, "--kernel-params"],
-        ):
-            _run(arguments)
-    open_session(read_model(model))  # the runtime examines the processor once
+def _warm_up(kinds: list[str]) -> None:
+    """Import everything once. Trials on a seed that is refused undamaged would pass without testing a thing."""
+    for kind in kinds:
+        seed = KINDS[kind][0](Random(0))
+        for command in dict.fromkeys(seed.commands):
+            with among(seed.files):
+                try:
+                    _execute(command)
+                except QtoolsError as error:
+                    sys.exit(f"`{command}` refuses the {kind} seed without any damage: {error}")
+    open_session(read_model(KINDS["npz"][0](Random(0)).files["model"]))  # the runtime examines the processor once
     gc.freeze()
 
 

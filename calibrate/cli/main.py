@@ -79,4 +79,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
             module = importlib.import_module(f"calibrate.cli.{name}")
             module.add_arguments(subparser)
             subparser.set_defaults(run=module.run)
-    return parser.parse_args(argv)
+    args, rest = parser.parse_known_args(argv)
+    if rest and argv[0] == "calibrate":  # argparse gives up on the optional DATA once a flag follows MODEL
+        return commands.choices["calibrate"].parse_intermixed_args(argv[1:])
+    return parser.parse_args(argv) if rest else args

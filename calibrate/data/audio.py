@@ -62,6 +62,8 @@ class Clips:
             raise InputError(f"The WAV files mix sample rates: {listing}. Resample them all to the model's rate.")
         if not len(clip):
             raise InputError(f"{printable(path)} holds no sound. Remove it.")
+        if not _are_finite(clip):  # as int16 they would pass for sound
+            raise InputError(f"{printable(path)} holds NaN or infinity. Export it again, or remove it.")
         if channels not in (1, clip.shape[1]):
             raise InputError(
                 f"{printable(path)} has {counted(clip.shape[1], 'channel')}, but input {self.item} takes {channels}. "
@@ -108,6 +110,11 @@ class Clips:
                 "Compute the features that the model takes, and save them with numpy.savez."
             )
         return long[0], next((size for size in sizes if size != long[0]), 1), sizes[0] != long[0]
+
+
+@np.errstate(all="ignore")
+def _are_finite(clip: Array) -> bool:
+    return clip.dtype.kind != "f" or bool(np.isfinite(clip.astype(np.float32, copy=False)).all())
 
 
 def _read(path: str) -> tuple[int, Array]:

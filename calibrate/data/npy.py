@@ -90,6 +90,16 @@ def open_npz(path: Path) -> dict[str, Source]:
         return {m.filename.removesuffix(".npy"): _open_member(path, file, archive, m) for m in members}
 
 
+def open_arrays(path: Path, name: str) -> dict[str, Source]:
+    """Those of an .npz file, or an .npy file's under that name. Any other file has none."""
+    with reading(path):
+        if not path.is_file():
+            return {}
+        with path.open("rb") as file:
+            start = file.read(len(NPY_MAGIC))
+    return open_npz(path) if start.startswith(NPZ_MAGIC) else {name: open_npy(path)} if start == NPY_MAGIC else {}
+
+
 def _open_member(path: Path, file: IO[bytes], archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Source:
     if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # others expand without a bound
         raise InputError(f"{path} is compressed in a way that NumPy does not write. Save it with numpy.savez.")

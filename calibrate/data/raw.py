@@ -51,6 +51,7 @@ def raw_shape(size: int, item: Input, name: str) -> Shape:
     )
 
 
+@np.errstate(all="ignore")
 def _is_of_another_type(content: bytes, dtype: np.dtype[Any]) -> bool:
     """Bytes of the wrong type, read as floats, have wild exponents; halves of wider values are often all zero."""
     content = content[: len(content) // 8 * 8]
@@ -66,6 +67,5 @@ def _is_of_another_type(content: bytes, dtype: np.dtype[Any]) -> bool:
 
 
 def _are_tame(floats: Array, least: float = 1e-25, most: float = 1e15) -> bool:
-    with np.errstate(all="ignore"):
-        sizes = np.abs(floats[floats != 0].astype(np.float64))
-        return bool(sizes.size and np.mean((sizes > least) & (sizes < most)) > 0.98)
+    sizes = np.abs(floats[floats != 0].astype(np.float64))
+    return bool(sizes.size and np.mean((sizes > least) & (sizes < most)) > 0.98)

@@ -1,18 +1,24 @@
 """Token ids from what the user has: an array named `tokens`, or a text and its tokenizer."""
 
+import importlib
 import json
 import os
-import zipfile
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from calibrate.data import DataSource
+from calibrate.data.npy import open_arrays
+from calibrate.data.spool import Spool
+from calibrate.runtime import RuntimeFailure
+from calibrate.runtime.isolation import Child
 from qtools.dtypes import Array
 from qtools.errors import InputError, import_extra
 from qtools.formats import ModelSource, read_bundle
+from qtools.text import shorten
 
 _TEXT = (".txt", ".text", ".md")
 
@@ -46,14 +52,10 @@ def _stored(source: DataSource) -> Array | None:
         return source if isinstance(source, np.ndarray) else None
     if Path(source).suffix.lower() in _TEXT:
         raise InputError(f"{source} is text, and the model reads token ids. Add --tokenizer with its tokenizer.json.")
-    try:
-        loaded = np.load(source, mmap_mode="r")
-        if isinstance(loaded, np.ndarray):
-            return np.array(loaded)
-        with loaded:
-            return _stored(loaded)
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile):
+    arrays = open_arrays(Path(source), "tokens")
+    if list(arrays) != ["tokens"] or (tokens := arrays["tokens"]).dtype.kind not in "biufSU":
         return None  # the reader of ordinary data has the words for it
+    return Spool().unpack(tokens, tokens.shape[0])[0 : tokens.shape[0]]
 
 
 def _tokenized(source: DataSource, tokenizer: ModelSource) -> Array:
@@ -69,16 +71,16 @@ def _tokenized(source: DataSource, tokenizer: ModelSource) -> Array:
         ) from None
     if "\0" in text:
         raise InputError(f"{source} is not text in UTF-8. Save it so or, if it holds ids, leave out --tokenizer.")
-    return np.array(_encoder(tokenizer)(text), np.int64)
+    return _split(text, tokenizer)
 
 
-def _encoder(source: ModelSource) -> Callable[[str], list[int]]:
+def _split(text: str, source: ModelSource) -> Array:
     path = Path(source) if isinstance(source, str | os.PathLike) else None
 
     def unreadable(error: Exception) -> InputError:
-        where = path or "in the bundle"
+        where, cause = path or "in the bundle", shorten(str(error), 200)
         return InputError(
-            f"Cannot read the tokenizer {where}: {error}. Give the model's tokenizer.json as --tokenizer."
+            f"Cannot read the tokenizer {where}: {cause}. Give the model's tokenizer.json as --tokenizer."
         )
 
     bundle = read_bundle(source) if not path or path.is_file() else None
@@ -86,14 +88,24 @@ def _encoder(source: ModelSource) -> Callable[[str], list[int]]:
         package, content = bundle.tokenizer() if bundle else ("tokenizers", Path(path or "").read_bytes())
     except (InputError, OSError, zlib.error) as error:
         raise unreadable(error) from None
-    module = import_extra(package, "litertlm" if bundle else "tokenizers", "Splitting a text into tokens")
+    import_extra(package, "litertlm" if bundle else "tokenizers", "Splitting a text into tokens")
+    with Child(partial(_encode, package, content, text)) as child:  # a damaged tokenizer can abort its process
+        try:
+            return np.asarray(child.receive())
+        except RuntimeFailure as failure:
+            raise unreadable(failure) from None
+
+
+def _encode(package: str, content: bytes, text: str) -> Iterator[Array]:
+    module = importlib.import_module(package)
     try:
         if package == "sentencepiece":
-            encode: Callable[[str], list[int]] = module.SentencePieceProcessor(model_proto=content).encode
-            return encode
-        whole = json.loads(content.decode("utf-8-sig")) | {"truncation": None, "padding": None}
-        tokenizer = module.Tokenizer.from_str(json.dumps(whole))
-        compiled = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # from version 1 on
+            ids = module.SentencePieceProcessor(model_proto=content).encode(text)
+        else:
+            whole = json.loads(content.decode("utf-8-sig")) | {"truncation": None, "padding": None}
+            tokenizer = module.Tokenizer.from_str(json.dumps(whole))
+            compiled = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # from version 1 on
+            ids = list(compiled.encode(text).ids)
     except Exception as error:  # the packages raise nothing narrower
-        raise unreadable(error) from None
-    return lambda text: list(compiled.encode(text).ids)
+        raise RuntimeFailure(str(error)) from None
+    yield np.array(ids, np.int64)

@@ -27,6 +27,8 @@ class Section:
 
 
 class Bundle:
+    """All that is needed of the header is read at once, so that damage shows before any work is done."""
+
     def __init__(self, content: Any, label: str) -> None:
         self._core = import_extra("litert_lm_builder.litertlm_core", "litertlm", "A .litertlm file")
         self._peek = import_extra("litert_lm_builder.litertlm_peek", "litertlm", "A .litertlm file")
@@ -36,6 +38,7 @@ class Bundle:
                 raise InputError(f"{label} has version {major} of its format, and qtools reads {_MAJOR_VERSION}.")
             self._header = bytes(whole[: _SIZE.unpack_from(whole, self._core.HEADER_END_LOCATION_BYTE_OFFSET)[0]])
             self.sections = [self._section(entry, whole) for entry in self._entries(self._header)]
+            self._uuid = self._find_uuid()
         except InputError:
             raise
         except (struct.error, ValueError, TypeError, AttributeError, IndexError):
@@ -81,15 +84,13 @@ class Bundle:
 
     def _renamed(self, header: bytes, content: bytes) -> bytes:
         """Another model must not pass for the old one, and the same inputs must give the same bytes."""
-        system = self._root(header).SystemMetadata()
-        for entry in (
-            self._peek.kvp_to_dict(system.Entries(n)) for n in range(system.EntriesLength() if system else 0)
-        ):
-            if entry.get("key") == "uuid":
-                old = str(entry["value"]).encode()
-                new = str(uuid.UUID(bytes=hashlib.sha256(old + content).digest()[:16], version=4)).encode()
-                return header.replace(old, new) if len(old) == len(new) else header
-        return header
+        new = str(uuid.UUID(bytes=hashlib.sha256(self._uuid + content).digest()[:16], version=4)).encode()
+        return header.replace(self._uuid, new) if len(self._uuid) == len(new) else header
+
+    def _find_uuid(self) -> bytes:
+        system = self._root(self._header).SystemMetadata()
+        entries = (self._peek.kvp_to_dict(system.Entries(n)) for n in range(system.EntriesLength() if system else 0))
+        return next((str(entry.get("value")).encode() for entry in entries if entry.get("key") == "uuid"), b"")
 
     def _root(self, header: bytes) -> Any:
         return self._core.schema.LiteRTLMMetaData.GetRootAs(header, self._core.HEADER_BEGIN_BYTE_OFFSET)

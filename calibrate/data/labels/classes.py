@@ -118,6 +118,8 @@ def classes_of(model: Model, given: ClassNames) -> Classes:
     with reading(given):
         if not (names := _lines(Path(given).read_bytes())):
             raise InputError(f"{given} has no class names. Write one a line, in the model's order.")
+    if any("\0" in name for name in names):
+        raise InputError(f"{given} is not UTF-8 text. Save the class names in UTF-8, one a line.")
     return Classes(counts, names)
 
 

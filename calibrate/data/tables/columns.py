@@ -110,7 +110,7 @@ def _named_labels(table: Table) -> list[int]:
 
 def _guesses(table: Table, features: list[int], classes: Classes) -> Iterator[Choice]:
     """Without a first column that only rises, or a column of classes at either end, or both."""
-    rises = len(features) > 1 and len(table.cells) > 2 and (np.diff(table.numbers(features[0])) > 0).all()
+    rises = len(features) > 1 and len(first := table.numbers(features[0])) > 2 and (first[1:] > first[:-1]).all()
     for rest in [features[1:], features] if rises else [features]:
         if rest is not features:
             yield Choice(rest, [])

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 PARQUET_MAGIC = b"PAR1"
 _FEWEST_LINES, _MOST_LINES, _ENOUGH_CHARACTERS = 8, 100, 2**18  # from which the layout is told
+_ROWS_AT_ONCE = 256
 _SHORTEN = "Keep a few thousand typical rows, or save the samples with numpy.save, which has no such limit."
 
 
@@ -67,10 +68,20 @@ def _flat(cell: Any) -> Any:
 
 
 def _read_parquet(path: Path, where: str) -> Table:
-    with import_extra("pyarrow.parquet", "parquet", "Reading Parquet data").ParquetFile(path) as file:
-        groups = map(file.metadata.row_group, range(file.metadata.num_row_groups))
-        _check_cells(where, sum(group.column(n).num_values for group in groups for n in range(group.num_columns)))
-        return frame_table(file.read(use_threads=False).to_pandas(use_threads=False), where)
+    """Cells are counted as they come: asked for a damaged column's metadata, pyarrow aborts the process."""
+    arrow, parquet = (import_extra(name, "parquet", "Reading Parquet data") for name in ("pyarrow", "pyarrow.parquet"))
+    with parquet.ParquetFile(path) as file:
+        _check_cells(where, file.metadata.num_rows * file.metadata.num_columns)
+        batches, count = [], 0
+        for batch in file.iter_batches(_ROWS_AT_ONCE, use_threads=False):
+            _check_cells(where, count := count + sum(map(_count_values, batch.columns)))
+            batches.append(batch)
+        return frame_table(arrow.Table.from_batches(batches, file.schema_arrow).to_pandas(use_threads=False), where)
+
+
+def _count_values(column: Any) -> int:
+    """A list has one for each of its items."""
+    return _count_values(column.values) if hasattr(column, "values") else len(column)
 
 
 def _check_cells(where: str, count: int) -> None:

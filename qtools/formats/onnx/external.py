@@ -1,6 +1,7 @@
 """Constants outside the ModelProto: mapped from the data files beside it, or written to one."""
 
 import glob
+import math
 import re
 import zlib
 from collections.abc import Iterable, Iterator
@@ -20,6 +21,7 @@ from qtools.files import PathLike, check_writable, write_atomically
 from qtools.formats import map_file
 from qtools.formats.external import WithExternalData
 from qtools.formats.onnx.values import DTYPES, may_stay_outside
+from qtools.text import shorten
 
 _ALIGNMENT = 4096  # so that a runtime can map each constant
 
@@ -39,16 +41,16 @@ def map_constants(proto: ModelProto, folder: Path) -> dict[str, Array]:
         for constant in filter(uses_external_data, proto.graph.initializer):
             dtype, entries = DTYPES.get(constant.data_type, ""), _entries(constant)
             if may_stay_outside(dtype, tuple(constant.dims)):
-                start, size = int(entries.get("offset", 0)), np.prod(constant.dims) * np.dtype(dtype).itemsize
+                start, size = int(entries.get("offset", 0)), math.prod(constant.dims) * np.dtype(dtype).itemsize
                 data = content_of(entries.get("location", ""))[start : start + size]
                 if start < 0 or not size == len(data) == int(entries.get("length", size)):
                     raise ValueError(f"{entries['location']} lacks the values of {constant.name!r}")
                 found[constant.name] = np.require(data.view(dtype).reshape(constant.dims), requirements="A")
                 constant.data_location = TensorProto.DEFAULT
         load_external_data_for_model(proto, str(folder))
-    except (onnx.checker.ValidationError, OSError, ValueError, TypeError) as error:
+    except (onnx.checker.ValidationError, OSError, ValueError, TypeError, RuntimeError, OverflowError) as error:
         raise InputError(
-            f"Cannot read the model's external data: {str(error).rstrip('.')}. "
+            f"Cannot read the model's external data: {shorten(str(error), 300).rstrip('.')}. "
             "Put its data files, whole and not as links, inside the model's folder."
         ) from None
     return found

@@ -1,32 +1,22 @@
-"""Ways to damage a model or a data file. Each takes a seeded generator."""
+"""Damage to models, and to the files that hold them."""
 
-import io
-import zipfile
 from random import Random
 
 import numpy as np
+import onnx
 
-from qtools.formats import read_model, write_model
+from mutations import NUMBERS, VALUES
+from mutations.data import damage_bytes
+from qtools.formats import read_bundle, read_model, write_model
 from qtools.graph import Model, Quantization
 
-NUMBERS = (0, 1, -1, 2, 3, 7, -2, 64, 255, 65536, 2**31 - 1, -(2**31))
 TYPES = ("float32", "float16", "float64", "int8", "uint8", "int16", "int32", "int64", "bool", "string", "resource")
 KINDS = ("ADD", "CONV_2D", "FULLY_CONNECTED", "RESHAPE", "SOFTMAX", "MEAN", "DEQUANTIZE", "PAD", "WHILE", "CUSTOM")
-VALUES = (np.nan, np.inf, -np.inf, 3e38, 1e-44, 0)
+_REFERENCES = ("", ".", "model", "x.npz", "missing", "../m.data", "m.data/", "m\0", "m" * 300, "1.5", 2**64, *NUMBERS)
 
 
-def damage_bytes(rng: Random, content: bytes) -> tuple[str, bytes]:
-    kind, damaged = rng.choice(["truncation", *["flipped bytes", "bad index"] * 4]), bytearray(content)
-    if kind == "truncation":
-        return kind, content[: rng.randrange(len(content))]
-    for _ in range(rng.choice([1, 1, 2, 8])):
-        if kind == "flipped bytes":
-            damaged[rng.randrange(len(content))] ^= rng.choice([1 << rng.randrange(8), rng.randrange(1, 256)])
-        else:
-            words = np.frombuffer(damaged, "<i4", len(damaged) // 4)
-            small = np.flatnonzero((words >= -1) & (words < 64))
-            words[rng.choice(small) if len(small) else 0] = rng.choice(NUMBERS)
-    return kind, bytes(damaged)
+def damage_model(rng: Random, content: bytes) -> tuple[str, bytes]:
+    return rng.choice([damage_bytes, damage_structure])(rng, content)
 
 
 def damage_structure(rng: Random, content: bytes) -> tuple[str, bytes]:
@@ -81,31 +71,47 @@ def _edit(rng: Random, model: Model) -> str:
     return kind
 
 
-def damage_data(rng: Random, content: bytes) -> tuple[str, bytes]:
-    kind = rng.choices(["bytes", "array header", "array values", "expansion"], [20, 10, 10, 1])[0]
-    if kind == "bytes":
-        return damage_bytes(rng, content)
-    result = io.BytesIO()
-    packing = zipfile.ZIP_DEFLATED if kind == "expansion" or rng.random() < 0.5 else zipfile.ZIP_STORED
-    with zipfile.ZipFile(result, "w", packing, compresslevel=1) as archive:
-        for name, values in np.load(io.BytesIO(content)).items():
-            header = np.lib.format.header_data_from_array_1_0(values)
-            pieces = [values.tobytes()]
-            if kind == "array values":
-                values.flat[rng.randrange(values.size)] = rng.choice(VALUES if values.dtype.kind == "f" else NUMBERS)
-                pieces = [values.tobytes()]
-            elif kind == "expansion":
-                pieces = [bytes(1 << 20)] * 272
-                header["shape"] = ((272 << 20) // values[0].nbytes, *values.shape[1:])
-            else:
-                shape = [
-                    rng.choice([size, size, *NUMBERS, 2**62]) if rng.random() < 0.4 else size for size in values.shape
-                ]
-                descr = rng.choice(["O", "<U1", "<c8", ">f4", "<f2", "|b1", "<M8[s]", "V0", [("a", "<f4")]])
-                header |= rng.choice(
-                    [{"shape": tuple(shape)}, {"descr": descr}, {"fortran_order": True}, {"shape": ()}]
-                )
-            with archive.open(f"{name}.npy", "w") as file:
-                np.lib.format.write_array_header_1_0(file, header)
-                file.writelines(pieces)
-    return kind, result.getvalue()
+def damage_blocks(rng: Random, content: bytes) -> tuple[str, bytes]:
+    model = read_model(content)
+    weights = rng.choice([tensor for tensor in model.tensors() if tensor.quantization and tensor.quantization.block])
+    details = weights.quantization.extra["details"]
+    match kind := rng.choice(["block size", "scales' values", "scales' type", "scales' place", "weights' shape"]):
+        case "block size":
+            details.blockSize = rng.choice([*NUMBERS, 16])
+        case "scales' values":
+            details.scales.data = np.full(details.scales.size, rng.choice([*VALUES, -1]), "<f2").view(np.uint8)
+        case "scales' type":
+            details.scales.dtype = rng.choice(["int16", "uint16", "bfloat16"])
+        case "scales' place":
+            setattr(details, rng.choice(["scales", "zeroPoints"]), rng.choice(model.graphs[0].tensors()))
+        case _:
+            weights.shape = rng.choice([weights.shape[::-1], (weights.size,), (1, *weights.shape), (weights.size, 1)])
+    return kind, write_model(model)
+
+
+def damage_references(rng: Random, content: bytes) -> tuple[str, bytes]:
+    """To what an ONNX model says of a constant in its data file."""
+    proto = onnx.ModelProto.FromString(content)
+    constant = rng.choice(proto.graph.initializer)
+    entry = rng.choice(constant.external_data)
+    match kind := rng.choice(["entry's value", "entry's value", "entry's key", "shape", "type"]):
+        case "entry's value":
+            entry.value = str(rng.choice(_REFERENCES))
+        case "entry's key":
+            entry.key = rng.choice(["", "location", "offset", "length", "checksum", "basepath"])
+        case "shape":
+            constant.dims[rng.randrange(len(constant.dims))] = rng.choice([*NUMBERS, 2**62])
+        case _:
+            constant.data_type = rng.randrange(30)
+    return kind, proto.SerializeToString()
+
+
+def damage_bundle(rng: Random, content: bytes) -> tuple[str, bytes]:
+    """Most of a .litertlm file is padding, so one of its parts is picked first."""
+    bundle = read_bundle(content)
+    if rng.random() < 0.5:
+        kind, header = damage_bytes(rng, content[: (end := int.from_bytes(content[24:32], "little"))])
+        return f"{kind} in the header", header + content[end:] * (len(header) == end)
+    section = rng.choice(bundle.sections)
+    kind, part = (damage_model if section.kind == "TFLiteModel" else damage_bytes)(rng, bytes(section.content))
+    return f"{kind} in {section.kind}", bundle.replacing(section, part)
