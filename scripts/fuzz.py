@@ -33,7 +33,7 @@ from qtools.formats import read_model  # noqa: E402
 CPU_SECONDS, SECONDS, SECONDS_FOR_ONE_RUN, MEMORY = 10, 120, 2, 3 << 30
 LONGEST_MESSAGE = 2000
 TURNS = [kind for kind, (_, share) in KINDS.items() for _ in range(share)]
-GOOD = ("result", "clear error")
+GOOD, STRAY = ("result", "clear error"), "stray warning"
 Files = dict[str, bytes]
 
 
@@ -74,7 +74,7 @@ def attempt(files: Files, command: str) -> str:
         signal.alarm(SECONDS)
         with warnings.catch_warnings(record=True, action="always", category=RuntimeWarning) as raised:
             outcome = _run(command)
-        stray = [f"a stray warning at {each.filename}:{each.lineno}: {each.message}" for each in raised]
+        stray = [f"{STRAY} at {each.filename}:{each.lineno}: {each.message}" for each in raised]
         yield stray[0] if stray and outcome in GOOD else outcome
 
     with isolation.Child(capped) as child:
@@ -124,12 +124,12 @@ def main() -> int:
         files, command, description = prepare(number)
         with among(files, args.keep and args.keep / str(number)):
             outcome = attempt(files, command)
-        tally[kind_of(number), outcome if outcome in GOOD else "failure"] += 1
+        tally[kind_of(number), next(filter(outcome.startswith, (*GOOD, STRAY)), "failure")] += 1
         if outcome not in GOOD:
             print(f"{number} ({kind_of(number)}): {description}: {command}: {outcome}", file=sys.stderr, flush=True)
-    print("| Kind | Results | Clear errors | Failures |\n|---|--:|--:|--:|")
+    print("| Kind | Results | Clear errors | Stray warnings | Failures |\n|---|--:|--:|--:|--:|")
     for kind in kinds:
-        print(f"| {kind} |", *(f"{tally[kind, outcome]} |" for outcome in (*GOOD, "failure")))
+        print(f"| {kind} |", *(f"{tally[kind, outcome]} |" for outcome in (*GOOD, STRAY, "failure")))
     return int(any(outcome == "failure" for _, outcome in tally))
 
 

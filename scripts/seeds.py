@@ -71,6 +71,12 @@ def export(rng: Random) -> Seed:
     return Seed(files, {"model": models.damage_model}, [f"export model -o out.cc {flag}" for flag in flags], name)
 
 
+def compared(rng: Random) -> Seed:
+    model, samples = _case(name := rng.choice([*OFTEN, "ADD", "SOFTMAX", "circle", "onnx"]))
+    files = {"model": model, "quantized": _quantized(model, samples), "x.npz": samples}
+    return Seed(files, dict.fromkeys(["model", "quantized"], models.damage_model), [f"{COMPARE} x.npz"], name)
+
+
 def blocks(rng: Random) -> Seed:
     model, samples = _classifier((1, 64))
     quantized = _quantized(model, samples, activations="dynamic", weights="int4", block=32)
@@ -157,7 +163,7 @@ def class_names(rng: Random) -> Seed:
 
 # Each with its share of the trials.
 KINDS: dict[str, tuple[Callable[[Random], Seed], int]] = {
-    "tflite": (tflite, 6),
+    "tflite": (tflite, 5),
     "circle": (circle, 1),
     "onnx": (onnx_model, 1),
     "onnx-external-data": (external_data, 1),
@@ -165,6 +171,7 @@ KINDS: dict[str, tuple[Callable[[Random], Seed], int]] = {
     "litertlm": (bundle, 1),
     "language-model": (language_model, 1),
     "export": (export, 2),
+    "compare": (compared, 1),
     "npz": (npz, 1),
     "csv": (csv, 2),
     "parquet": (parquet, 1),

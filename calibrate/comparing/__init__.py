@@ -25,6 +25,7 @@ from qtools.errors import InputError
 from qtools.files import PathLike
 from qtools.formats import ModelSource, model_size, read_model
 from qtools.graph import Model
+from qtools.graph.validation import validate
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -58,6 +59,8 @@ def compare(
     Options(samples=samples, jobs=jobs)  # checks them
     original, quantized = read_model(float_model), read_model(quantized_model)
     _check_order(original, quantized)
+    validate(original, "The float model")
+    validate(quantized, "The quantized model")
     has_integers = any(tensor.is_quantized and not tensor.is_constant for tensor in quantized.tensors())
     dialect_of(original.format).to_float(original, for_integers=has_integers)
     study = Study.of(original, quantized)

@@ -30,7 +30,7 @@ def real_values(tensor: Tensor, stored: Array | None = None) -> Array:
 
 
 def encoded_range(quantization: Quantization, dtype: str) -> Range:
-    scale, zero_point = float(quantization.scale[0]), int(quantization.zero_point[:1].sum())
+    scale, zero_point = float(quantization.scale.flat[0]), int(quantization.zero_point[:1].sum())
     least, most = integer_limits(dtype)
     return (least - zero_point) * scale, (most - zero_point) * scale
 

@@ -16,10 +16,10 @@ MAX_CALL_DEPTH = 64
 MAX_ACTIVATION_VALUES = 2**31 - 1  # kernels count them in an int
 
 
-def validate(model: Model) -> None:
+def validate(model: Model, label: str = "The model") -> None:
     _check_size(model)
     if fault := next(_faults(model), None):
-        raise InputError(f"The model is malformed: {fault}. Export, download or copy it again.")
+        raise InputError(f"{label} is malformed: {fault}. Export, download or copy it again.")
 
 
 def _check_size(model: Model) -> None:

@@ -7,6 +7,7 @@ import pytest
 
 from calibrate import calibrate, compare
 from qtools.errors import InputError
+from qtools.formats import read_bundle
 from tests.calibrate.report.language import VOCABULARY, cached, plain
 from tests.calibrate.support import command
 
@@ -95,3 +96,16 @@ def test_a_cut_bundle_and_one_without_a_tokenizer_are_told_so(folder):
     for size in 10, 40, 20000:
         with pytest.raises(InputError, match="truncated or damaged"):
             calibrate(path.read_bytes()[:size], activations="dynamic")
+
+
+def test_a_damaged_header_is_refused_before_the_work_or_not_at_all(folder):
+    content, refused = bundle(folder).read_bytes(), 0
+    for at in range(len(b"LITERTLM"), int.from_bytes(content[24:32], "little")):
+        try:
+            damaged = read_bundle(content[:at] + bytes([content[at] ^ 0x80]) + content[at + 1 :])
+            main = damaged.model()
+        except InputError:
+            refused += 1
+        else:
+            assert read_bundle(damaged.replacing(main, b"new")).model().content == b"new"
+    assert refused > 100

@@ -205,3 +205,10 @@ def test_bad_input(tmp_path, capsys, name):
     else:
         assert names_in(tmp_path) == ["out.tflite"]
         assert err.startswith("qtools: warning:") == bool(BAD_INPUT[name][1])
+
+
+def test_flags_may_stand_between_the_model_and_the_data(files, tmp_path, capsys):
+    model, data = files
+    assert command(capsys, "calibrate", model, data, "--effort", "fast", "-o", tmp_path / "a")[0] == 0
+    assert command(capsys, "calibrate", model, "--effort", "fast", data, "-o", tmp_path / "b")[0] == 0
+    assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()

@@ -65,3 +65,12 @@ def test_faults(tmp_path):
     (tmp_path / "2.wav").write_bytes(b"ID3 an MP3 by another name")
     with pytest.raises(InputError, match="plain PCM"):
         load_samples(tmp_path, MODEL)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("dtype", ["float32", "int16"])
+@pytest.mark.parametrize("value", [np.nan, -np.inf, 1e300])
+def test_values_that_are_no_sound_are_refused(tmp_path, dtype, value):
+    wavfile.write(tmp_path / "a.wav", 16000, np.append(MONO[1:], value))
+    with pytest.raises(InputError, match=r"a\.wav holds NaN or infinity"):
+        load_samples(tmp_path, model_of(x=((1, 40), dtype)))

@@ -143,3 +143,9 @@ def test_the_commands_on_a_table_with_labels_from_one(tmp_path, capsys):
     )
     with pytest.raises(InputError, match="number 12, but there are 16"):
         calibrate(files.model, clean, eval_data=short, max_drop=1)
+
+
+def test_class_names_in_utf16_are_told_so(tmp_path):
+    (tmp_path / "names.txt").write_text("\n".join(NAMES), "utf-16")
+    with pytest.raises(InputError, match="not UTF-8 text"):
+        load_samples(X, MODEL, class_names=tmp_path / "names.txt")

@@ -196,3 +196,10 @@ def test_reference_bad_input(name, error, warning):
         samples = load_samples(path, model)
         assert len(fed(samples, "serving_default_x:0")) == 100
         assert [warning in text for text in samples.warnings] == ([True] if warning else [])
+
+
+@pytest.mark.filterwarnings("error")
+def test_raw_bytes_that_read_as_signalling_nans_get_their_message_alone(tmp_path):
+    np.full(X.shape, 0x7F800001, "<u4").tofile(tmp_path / "x.bin")
+    with pytest.raises(InputError, match="do not look like little-endian float32"):
+        load_samples(tmp_path / "x.bin", IMAGE)

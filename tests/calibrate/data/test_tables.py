@@ -220,3 +220,32 @@ def test_a_table_that_names_files_is_no_list(tmp_path):
 )
 def test_spaces_that_separate_and_spaces_that_do_not(tmp_path, text, values):
     assert_twins(saved(tmp_path, text), np.array(values), model_of(x=(1, len(values[0]))))
+
+
+def test_a_parquet_file_with_a_damaged_footer_never_aborts_the_process(tmp_path):
+    arrow, parquet = map(pytest.importorskip, ["pyarrow", "pyarrow.parquet"])
+    parquet.write_table(arrow.table({"x": [0.5, 1.5]}), path := tmp_path / "d.parquet", store_schema=False)
+    content, refused = path.read_bytes(), 0
+    for at in range(len(content) - 8 - int.from_bytes(content[-8:-4], "little"), len(content)):
+        path.write_bytes(content[:at] + bytes([content[at] ^ 2]) + content[at + 1 :])
+        try:
+            readers.read_table(path)
+        except InputError:
+            refused += 1
+    assert refused > 20
+
+
+def test_each_value_of_a_parquet_list_counts_as_a_cell(tmp_path, monkeypatch):
+    pytest.importorskip("pyarrow")
+    pd.DataFrame({"x": list(rows := noise(600, 3))}).to_parquet(path := tmp_path / "d.parquet")
+    monkeypatch.setattr(readers, "MAX_TABLE_CELLS", 1800)
+    assert_twins(path, rows, MODEL)
+    monkeypatch.setattr(readers, "MAX_TABLE_CELLS", 1799)
+    with pytest.raises(InputError, match="over 1,799 cells"):
+        load_samples(path, MODEL)
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_infinite_first_column_gets_its_message_alone(tmp_path):
+    with pytest.raises(InputError, match="4 columns of values"):
+        load_samples(saved(tmp_path, "inf,0.5,1.5,2.5\n" * 4), MODEL)

@@ -1,9 +1,12 @@
 import json
+import os
+from functools import partial
 
 import numpy as np
 import pytest
 
 from calibrate import calibrate
+from calibrate.language.tokens import read_tokens
 from qtools.errors import InputError
 from qtools.formats import read_model
 from tests.calibrate.language.support import LENGTH, VOCABULARY, cached, divergence, passages, plain, predict
@@ -107,3 +110,32 @@ def test_minus_infinity_is_ordinary_in_a_mask_and_nowhere_else(activations):
     data["x"][3, 0] = -np.inf
     with pytest.raises(InputError, match="infinity"):
         calibrate(model, data, activations=activations)
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_a_file_of_tokens_is_read_whole_or_called_damaged(tmp_path, save):
+    save(path := tmp_path / "ids.npz", tokens=(ids := np.asfortranarray(passages(2))))
+    content, refused = path.read_bytes(), 0
+    assert np.array_equal(read_tokens(path, None, VOCABULARY), ids)
+    for at in range(len(content)):
+        path.write_bytes(content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :])
+        try:
+            found = read_tokens(path, None, VOCABULARY)
+        except InputError:
+            refused += 1
+        else:
+            assert found is None or np.array_equal(found, ids)
+    assert refused > len(content) // 2
+
+
+def test_a_tokenizer_that_fails_on_the_text_or_aborts_gets_one_message(files, monkeypatch):
+    _, text, tokenizer = files
+    text.write_text("an unknown word")
+    whole = json.loads(tokenizer.read_text())
+    del whole["model"]["vocab"]["wörd0"]
+    tokenizer.write_text(json.dumps(whole))
+    with pytest.raises(InputError, match=r"Cannot read the tokenizer .*Missing \[UNK\]"):
+        read_tokens(text, tokenizer, VOCABULARY)
+    monkeypatch.setattr("calibrate.language.tokens.partial", lambda *_: partial(os._exit, 134))
+    with pytest.raises(InputError, match=r"Cannot read the tokenizer .*crashed"):
+        read_tokens(text, tokenizer, VOCABULARY)

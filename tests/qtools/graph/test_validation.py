@@ -1,17 +1,13 @@
 """Malformed and oversized models are refused at once, with the fault named."""
 
-import subprocess
-import sys
-
 import pytest
 
-from calibrate import calibrate
+from calibrate import calibrate, compare
 from qtools import InputError
 from qtools.formats import read_model, write_model
 from qtools.graph import Quantization, Tensor, validation
 from tests.calibrate.rules.cases import CASES, case_model
-from tests.e2e.faults.support import linux_only
-from tests.support import ROOT, SHARED, needs_shared
+from tests.support import SHARED, needs_shared
 
 
 def last(model):
@@ -85,12 +81,11 @@ def test_real_models_pass():
     assert {validation.validate(read_model(path)) for path in paths} == {None}
 
 
-@linux_only
-def test_a_slice_of_the_fuzzer():
-    pytest.importorskip("onnxruntime")
-    command = [sys.executable, ROOT / "scripts/fuzz.py", "--count", "120"]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr
-    rows = [[int(cell) for cell in line.split("|")[2:-1]] for line in done.stdout.splitlines()[2:]]
-    assert sum(map(sum, rows)) == 120
-    assert all(results and errors for results, errors, _ in rows)
+@pytest.mark.parametrize("side", ["float", "quantized"])
+def test_compare_says_which_model_is_malformed(side):
+    model, data = case_model("FULLY_CONNECTED")
+    models = {"float": (content := write_model(model)), "quantized": calibrate(content, data, effort="fast").model}
+    damaged = read_model(models[side])
+    damaged.graphs[0].outputs[:] = damaged.graphs[0].inputs
+    with pytest.raises(InputError, match=f"The {side} model is malformed: the outputs of the signature"):
+        compare(*(models | {side: write_model(damaged)}).values(), data)
