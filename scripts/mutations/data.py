@@ -98,7 +98,8 @@ def damage_parquet(rng: Random, content: bytes) -> tuple[str, bytes]:
         try:
             column = pa.array(cells)
             column = column.dictionary_encode() if rng.random() < 0.2 else column
-        except (pa.ArrowException, TypeError):  # a column has one type, so draw another
+            pq.write_table(pa.table({"cells": column}), io.BytesIO())
+        except (pa.ArrowException, TypeError):  # Parquet cannot hold such a column, so draw another
             return damage_parquet(rng, content)
         table = table.set_column(position, table.column_names[position], column).replace_schema_metadata()
     elif kind == "names":

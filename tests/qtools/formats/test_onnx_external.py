@@ -93,7 +93,8 @@ def test_statistics_cannot_hold_such_a_model(large):
 def test_an_absurd_reference_gets_a_short_message(large, rank, key):
     proto = onnx.load(large[0], load_external_data=False)
     constant = next(each for each in proto.graph.initializer if len(each.dims) == rank)
-    next(entry for entry in constant.external_data if entry.key == key).value = "m" * 5000 if key == "location" else str(2**64)
+    entry = next(each for each in constant.external_data if each.key == key)
+    entry.value = "m" * 5000 if key == "location" else str(2**64)
     large[0].write_bytes(proto.SerializeToString())
     with pytest.raises(InputError, match=r"^Cannot read the model's external data.{,400}$"):
         read_model(large[0])
