@@ -1,4 +1,4 @@
-"""Calibrate a float model into a full-integer one, and find where accuracy is lost."""
+"""Quantize a float model, and find where accuracy is lost."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

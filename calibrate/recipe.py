@@ -1,4 +1,4 @@
-"""A TOML file of choices that a user makes by hand, or that a search made before. See docs/mixed-precision.md."""
+"""A TOML file of choices that a user makes by hand, or that a search made before. See docs/modes.md."""
 
 import json
 import math

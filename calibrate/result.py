@@ -53,7 +53,7 @@ class Result:
 
     @property
     def goal_met(self) -> bool:
-        """False if `min_sqnr` or `max_drop` was out of reach; the model is then the best that was found."""
+        """False if a goal for accuracy, size or arena was out of reach; the model is then the best that was found."""
         return bool(self.summary["goal"] is None or self.summary["goal"]["met"])
 
     @property

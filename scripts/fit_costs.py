@@ -2,7 +2,7 @@
 
     python scripts/fit_costs.py [TARGET...]
 
-Run it on an idle machine. docs/speed.md says what the units are, and what is assumed where nothing can be run.
+Run it on an idle machine. docs/modes.md says what the units are, and what is assumed where nothing can be run.
 """
 
 import json

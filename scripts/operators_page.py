@@ -20,8 +20,9 @@ These are the .tflite operators that qtools runs in integers, for each [target](
 activation widths that have a kernel, and `w4` marks int4 weights. `CPU` marks what Vela never puts on an Ethos-U55.
 
 - An operator without an int16 kernel runs in int8 among int16 ones.
-- Any other operator, custom ones included, stays float between DEQUANTIZE and QUANTIZE, unless a repair replaces
-  it with operators from this page. The summary names it, and `--strict` makes it an error.
+- Any other operator, custom ones included, stays float between DEQUANTIZE and QUANTIZE, unless a
+  [repair](repairs.md#operators-with-no-integer-kernel) replaces it with operators from this page. The summary names
+  it, and `--strict` makes it an error.
 - Operators that only move values from one float operator to another stay float too.
 - Integer and bool tensors, and CAST, pass through unchanged.
 
@@ -32,8 +33,9 @@ falls back as above. *Shared* means that inputs and outputs have one scale and z
 |---|---|---|---|---|
 """
 _CONCLUSION = """
-Operators with weights take them symmetric and per channel (`--per-tensor` gives one scale), with an int32 bias, or
-int64 among int16 activations. Their scales are kept coarse enough that neither the bias nor the sum can overflow.
+Operators with weights take them symmetric, with an int32 bias, or int64 among int16 activations. Each channel has a
+scale, except with `--per-tensor` and in [dense layers for `tflm`](targets.md#the-kernels-that-boards-use). The scales
+are kept coarse enough that neither the bias nor the sum can overflow.
 Weights must be constant, except in FULLY_CONNECTED, and so must biases.
 
 Operator versions are TensorFlow Lite's, except where LiteRT 2.3's reference kernels would refuse the number: int8
@@ -82,7 +84,7 @@ def _notes(rule: Rule) -> Iterator[str]:
     if rule.nonzero_input is not None or rule.nonnegative_input is not None:
         yield "a MAXIMUM or MINIMUM keeps its input where the kernel is defined"
     if not rule.int4_per_channel:
-        yield "int4 weights need `--per-tensor`"
+        yield "int4 weights need one scale, the default there"
     for limit in (*rule.limits, *rule.cautions):
         yield f"{limit.precisions[0] + ' ' if len(limit.precisions) == 1 else ''}needs {limit.needs}"
 

@@ -23,7 +23,9 @@ from qtools.text import printable
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", type=Path, help="a .tflite, .litertlm, .circle or .onnx file")
     parser.add_argument("data", type=Path, nargs="?", help=".npz, .npy, HDF5, CSV, or a folder or list of files")
-    parser.add_argument("-o", "--output", type=Path, help="default: MODEL_int8 beside the model")
+    parser.add_argument(
+        "-o", "--output", type=Path, help="default: beside the model, as MODEL_int8, MODEL_dynamic etc."
+    )
     parser.add_argument("--section", metavar="NAME", help="of a .litertlm: this model, in place of prefill_decode")
     parser.add_argument("--json", action="store_true", help="print the summary as JSON")
 
@@ -48,11 +50,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--activations",
         choices=CHOICES["activations"],
-        help="default: int8; auto picks the best; dynamic suits transformers on a CPU; "
+        help="default: int8; auto picks the most accurate of the fastest; dynamic suits transformers on a CPU; "
         "float32 quantizes the weights alone; uint8 is for Circle and ONNX",
     )
-    add("--weights", choices=CHOICES["weights"], help="default: int8")
-    add("--block", type=int, metavar="N", help="for int4: a scale for every N weights of a row, such as 32")
+    add("--weights", choices=CHOICES["weights"], help="default: int8; int2 and float16 need float activations")
+    add("--block", type=int, metavar="N", help="for dynamic int4: a scale for every N weights of a row, such as 32")
     add("--per-tensor", action="store_true", help="one weight scale for each tensor, for older runtimes")
     add("--dense-scales", choices=CHOICES["dense_scales"], help="for dense layers alone (default for tflm: per-tensor)")
     add(

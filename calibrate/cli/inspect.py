@@ -16,7 +16,7 @@ _LISTINGS = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a .tflite, .circle or .onnx file")
+    parser.add_argument("model", metavar="MODEL", help="a .tflite, .litertlm, .circle or .onnx file")
     listings = parser.add_argument_group("listings (without any, a summary)")
     for name, content in _LISTINGS.items():
         listings.add_argument(f"--{name}", action="store_true", help=content)

@@ -14,7 +14,7 @@ from qtools.text import printable
 
 # Each has a module of its name with `add_arguments(parser)` and `run(args) -> int`, imported only when chosen.
 COMMANDS = {
-    "calibrate": "turn a float model into a full-integer one",
+    "calibrate": "quantize a float model, and run the result",
     "compare": "measure a quantized model against its float original, and find where accuracy is lost",
     "check": "lint a quantized model for faults on a target runtime",
     "export": "write a model as C source for TFLite Micro, with test vectors",
@@ -68,7 +68,9 @@ def _exiting_in_order_when_terminated() -> Iterator[None]:
 
 def parse(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
-        prog="qtools", description="Full-integer quantization of .tflite, .circle and .onnx models.", allow_abbrev=False
+        prog="qtools",
+        description="Post-training quantization of .tflite, .litertlm, .circle and .onnx models.",
+        allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"qtools {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)

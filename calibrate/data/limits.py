@@ -1,4 +1,4 @@
-"""Sizes past which data is refused at once. docs/data.md states them."""
+"""Sizes past which data is refused at once. docs/limits.md states them."""
 
 from qtools.errors import InputError
 

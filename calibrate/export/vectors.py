@@ -47,7 +47,7 @@ def _run(content: bytes, samples: Samples, indices: list[int], every_operator: b
 
 
 def trace_file(graph: Graph, recording: Recording) -> bytes:
-    """An .npz file; docs/firmware.md lists its keys."""
+    """An .npz file; docs/targets.md lists its keys."""
     recorded = {graph.declared[position]: values for position, values in recording.items()}
     arrays: dict[str, Any] = {"version": _TRACE_VERSION, "kinds": [op.label for op in graph.ops]}
     for number, op in enumerate(graph.ops):

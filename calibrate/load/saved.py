@@ -1,4 +1,4 @@
-"""Statistics as a file: a .npz whose layout docs/statistics.md gives."""
+"""Statistics as a file: a .npz whose layout docs/commands.md gives."""
 
 import hashlib
 import io

@@ -1,4 +1,4 @@
-"""The JSON file of a model's scales and zero points. docs/params.md describes it."""
+"""The JSON file of a model's scales and zero points. docs/inspect.md describes it."""
 
 import hashlib
 import json

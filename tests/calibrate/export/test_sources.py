@@ -101,7 +101,7 @@ def test_the_manual_goes_from_a_float_model_to_main(tmp_path, monkeypatch, capsy
     model, data = cnn(12)
     Path("model.tflite").write_bytes(model)
     np.savez("data.npz", **data)
-    blocks = dict(re.findall(r"^```(\w+)\n(.*?)^```", (ROOT / "docs/firmware.md").read_text("utf-8"), re.M | re.S))
+    blocks = dict(re.findall(r"^```(\w+)\n(.*?)^```", (ROOT / "docs/targets.md").read_text("utf-8"), re.M | re.S))
     assert [command(capsys, *line.split()[1:])[0] for line in blocks["sh"].splitlines()] == [0, 0]
     content = Path("model_int8.tflite").read_bytes()
     build(tmp_path, content, blocks["cpp"])
