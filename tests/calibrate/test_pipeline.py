@@ -51,6 +51,7 @@ def test_a_wrong_value_is_named(options):
         calibrate(*cnn(), **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("effort", ["fast", "default", "max"])
 def test_the_same_inputs_give_the_same_bytes_however_the_work_is_spread(effort):
     model, data = cnn()
@@ -61,6 +62,7 @@ def test_the_same_inputs_give_the_same_bytes_however_the_work_is_spread(effort):
             assert (again.model, again.summary | {"speed": None}) == (first.model, first.summary | {"speed": None})
 
 
+@pytest.mark.slow
 def test_every_way_to_pass_the_data_gives_the_same_bytes(tmp_path):
     model, data = cnn()
 
@@ -74,6 +76,7 @@ def test_every_way_to_pass_the_data_gives_the_same_bytes(tmp_path):
     assert calibrate(model, cnn(60)[1], samples=40).model == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("side", [4, 24, 64])  # reduced in batches, one by one, and inside the graph
 def test_min_and_max_are_litert_s_in_any_order(side):
     b = Builder()
@@ -101,6 +104,7 @@ def test_fast_is_min_max_with_nearest_rounding():
     assert np.abs(rounded.values - exact.values / scales).max() <= 0.5001
 
 
+@pytest.mark.slow
 def test_eval_data_is_measured_and_never_fitted():
     model, data = cnn()
     louder = {"x": 1.2 * cnn(30, seed=1)[1]["x"]}
@@ -110,12 +114,14 @@ def test_eval_data_is_measured_and_never_fitted():
     assert result.sqnr_db == pytest.approx(worst_sqnr(model, result.model, louder), abs=0.05)
 
 
+@pytest.mark.slow
 def test_a_poor_result_comes_with_its_cause():
     model, data = cnn()
     (warning,) = calibrate(model, data, effort="fast", eval_data=20 * data["x"]).warnings
     assert "poor" in warning and "range" in warning
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("effort", ["fast", "default"])
 def test_samples_of_varying_length(effort):
     b = Builder()
@@ -132,6 +138,7 @@ def test_samples_of_varying_length(effort):
     assert outputs[1].shape == (1, 13, 4, 4) and sqnr(*outputs) > 20 and result.sqnr_db > 25
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("effort", ["fast", "default"])
 def test_feedback_calibrates_the_state_that_a_stream_builds_up(effort):
     b = Builder()
@@ -149,6 +156,7 @@ def test_feedback_calibrates_the_state_that_a_stream_builds_up(effort):
     assert ends["state"] == ends["total"] and result.sqnr_db > 25
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [None, "sample-percentile"])
 def test_record_only_writes_ranges_into_the_float_model(method):
     model, data = cnn()
@@ -166,6 +174,7 @@ def test_record_only_writes_ranges_into_the_float_model(method):
         result.report()
 
 
+@pytest.mark.slow
 def test_metadata_and_attached_files_survive():
     model, data = cnn()
     labelled = read_model(model)
@@ -191,6 +200,7 @@ def test_a_crash_in_the_runtime_is_a_clear_error(monkeypatch, quantized, message
     assert isinstance(raised.value, InputError) != quantized
 
 
+@pytest.mark.slow
 def test_qtools_never_imports_calibrate():
     for path in (ROOT / "qtools").rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text("utf-8"))):
@@ -199,6 +209,7 @@ def test_qtools_never_imports_calibrate():
                 assert "calibrate" not in [name.partition(".")[0] for name in names], path
 
 
+@pytest.mark.slow
 def test_a_fast_run_imports_only_what_it_needs(tmp_path):
     script = "import sys; from calibrate.cli.main import main; assert not main(); print(*sys.modules)"
     arguments = [sys.executable, "-c", script, "calibrate", *save(tmp_path, *cnn()), "--effort", "fast"]

@@ -41,6 +41,7 @@ def test_the_stored_sample(tmp_path, save):
     assert choices.methods == {"block1/dense": "mse"}  # the later range took block2's
 
 
+@pytest.mark.slow
 def test_the_model_follows_the_recipe():
     b, y = network()
     result = calibrate(b.bytes(y), b.samples(20), recipe=SAMPLE, jobs=1)
@@ -50,6 +51,7 @@ def test_the_model_follows_the_recipe():
     assert second.outputs[0].quantization.scale == pytest.approx(8 / 255)
 
 
+@pytest.mark.slow
 def test_a_pin_is_kept_or_warned_of(tmp_path):
     b, y = network()
     pins = "".join(f'[[tensor]]\nname = "{name}"\nscale = 0.03\nzero_point = 5\n' for name in ("x", "scores"))
@@ -107,6 +109,7 @@ def test_a_saved_name_selects_that_operator_alone(tmp_path_factory, names):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setting", ["range = [0, 0.255]", "scale = 0.001\nzero_point = -128"])
 @pytest.mark.parametrize("name", ["dense", "moved"])
 def test_a_narrow_range_holds_across_a_shared_encoding(tmp_path, name, setting):

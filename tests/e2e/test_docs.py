@@ -69,6 +69,7 @@ def test_every_choice_and_public_name_is_documented():
     assert names - set(qtools.fixedpoint.__all__) <= set(re.findall(r"`(\w+)", page("python.md")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["commands.md", "python.md"])
 def test_the_examples_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

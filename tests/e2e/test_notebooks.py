@@ -11,6 +11,7 @@ from tests.support import ROOT
 each_notebook = pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda p: p.stem)
 
 
+@pytest.mark.slow
 @each_notebook
 def test_it_runs(path, tmp_path):
     client = NotebookClient(nbformat.read(path, 4), timeout=600, resources={"metadata": {"path": str(tmp_path)}})

@@ -34,6 +34,7 @@ def run(content, values):
     return lambda name: interpreter.get_tensor(indices[name])
 
 
+@pytest.mark.slow
 @needs_shared
 @pytest.mark.parametrize(
     "path", [p for p in SHARED_MODELS if p.stat().st_size < 400_000], ids=lambda p: f"{p.parent.name}/{p.stem}"

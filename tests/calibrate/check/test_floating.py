@@ -67,6 +67,7 @@ def run_both(content, data):
         raise RuntimeFailure(str(error)) from None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "dtype", "scales", "dequantize"),
     [(kind, *form, False) for kind in SHAPES for form in FORMS + BLOCKS * (kind in ("dense", "table"))]

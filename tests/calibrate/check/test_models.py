@@ -35,6 +35,7 @@ def test_own_results_are_clean(kind):
         assert not any(t.is_quantized for t in result.model.tensors()) or not faults(result.content, target)
 
 
+@pytest.mark.slow
 @needs_shared
 @pytest.mark.parametrize(
     "name",
@@ -129,6 +130,7 @@ def test_micro_is_asked_too(tmp_path, capsys):
     assert status == 1 and "TFLite Micro says" in said.out
 
 
+@pytest.mark.slow
 @needs_vela
 def test_what_vela_leaves_on_the_cpu_is_a_note(tmp_path, capsys):
     status, said = check(unary("LOG_SOFTMAX", after=(1 / 16, 127)), tmp_path, capsys, "--target", "ethos-u")

@@ -49,6 +49,7 @@ def unpacked(path):
     return [path.read_bytes()[entry.BeginOffset() : entry.EndOffset()] for entry in entries], lines
 
 
+@pytest.mark.slow
 def test_the_main_model_is_quantized_with_the_bundles_tokenizer_and_the_rest_is_kept(folder, capsys):
     path, out = bundle(folder), folder / "model_dynamic.litertlm"
     status, printed, _ = command(capsys, "calibrate", path, "text.txt", "--activations", "dynamic", "--json")
@@ -77,6 +78,7 @@ def test_another_section_is_chosen_by_name(folder):
         calibrate(path, activations="dynamic", section="vision")
 
 
+@pytest.mark.slow
 def test_a_sentencepiece_tokenizer_serves_too(folder):
     sentencepiece = pytest.importorskip("sentencepiece")
     sentencepiece.SentencePieceTrainer.train(

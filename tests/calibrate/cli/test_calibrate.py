@@ -20,6 +20,7 @@ def names_in(folder):
     return sorted(path.name for path in folder.iterdir())
 
 
+@pytest.mark.slow
 def test_one_command_writes_a_drop_in_model_and_says_what_it_is(files, tmp_path):
     done = run_command("calibrate", *files)
     assert (done.returncode, done.stderr) == (0, "")
@@ -37,6 +38,7 @@ def test_one_command_writes_a_drop_in_model_and_says_what_it_is(files, tmp_path)
     assert "on 5 samples that were not fitted" in done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("io", ["int8", "uint8"])
 def test_json_gives_the_files_own_sizes_scales_and_sqnr(files, tmp_path, capsys, io):
     output = tmp_path / "out.tflite"
@@ -81,6 +83,7 @@ def test_a_float_operator_is_named_and_strict_refuses_it(tmp_path, capsys):
     assert "2 int8, 1 float32" in out and "SIN is float32 (wave)" in out
 
 
+@pytest.mark.slow
 def test_a_goal_out_of_reach_exits_1_with_the_best_model(files, tmp_path, capsys):
     status, out, _ = command(capsys, "calibrate", *files, "--effort", "fast", "--strict", "--min-sqnr", 150)
     assert status == 1 and "Goal not met" in out
@@ -150,6 +153,7 @@ def test_a_float_model_that_does_not_run_is_wrong_input(tmp_path, capsys):
     assert names_in(tmp_path) == ["data.npz", "model.tflite"]
 
 
+@pytest.mark.slow
 def test_report_and_recipe_are_written_beside_the_model(files, tmp_path, capsys):
     report, recipe = tmp_path / "report.json", tmp_path / "recipe.toml"
     status, out, _ = command(capsys, "calibrate", *files, "--json", "--report", report, "--save-recipe", recipe)
@@ -164,6 +168,7 @@ def test_names_cannot_steer_the_terminal(tmp_path, capsys):
     assert status == 0 and "\x1b" not in out + err and "\nWrote" not in out
 
 
+@pytest.mark.slow
 def test_the_demo_prints_both_accuracies(tmp_path, capsys):
     from calibrate import example
 
@@ -194,6 +199,7 @@ BAD_INPUT = {
 }
 
 
+@pytest.mark.slow
 @needs_shared
 @pytest.mark.parametrize("name", BAD_INPUT)
 def test_bad_input(tmp_path, capsys, name):

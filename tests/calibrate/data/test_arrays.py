@@ -13,6 +13,7 @@ IMAGE = model_of(x=(1, 5, 6, 3))
 X = noise(7, 5, 6, 3)
 
 
+@pytest.mark.slow
 @settings(derandomize=True, max_examples=150, deadline=None, database=None)
 @given(
     row=st.lists(st.integers(1, 4), min_size=1, max_size=3),
@@ -34,6 +35,7 @@ def test_every_way_to_save_gives_what_numpy_holds(tmp_path_factory, row, count, 
     assert_array_equal(np.concatenate(samples), data[: limit and limit * batch].astype(np.float32))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
 @pytest.mark.parametrize("order", "CF")
 def test_arrays_larger_than_a_block(tmp_path, save, order):

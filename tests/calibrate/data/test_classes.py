@@ -122,6 +122,7 @@ def test_a_limit_on_sorted_rows_is_doubted(tmp_path, form):
         assert ["Shuffle the data" in warning for warning in warnings] == [True] * count
 
 
+@pytest.mark.slow
 def test_the_commands_on_a_table_with_labels_from_one(tmp_path, capsys):
     files = example()
     with np.load(files.evaluation) as file:

@@ -152,6 +152,7 @@ SAVERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", SAVERS)
 def test_damaged_files_give_samples_or_a_message(tmp_path, name, rounds=120):
@@ -171,6 +172,7 @@ def test_damaged_files_give_samples_or_a_message(tmp_path, name, rounds=120):
     assert refused >= rounds // 6
 
 
+@pytest.mark.slow
 @needs_shared
 @pytest.mark.parametrize(
     ("name", "error", "warning"),

@@ -37,6 +37,7 @@ def source_of(kind, folder, count):
     return folder / "d.npz", data
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_ten_times_the_samples_take_no_more_memory_than_a_few(tmp_path, kind):
     peaks = []

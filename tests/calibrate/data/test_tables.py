@@ -64,6 +64,7 @@ def test_a_table_as_people_save_it(tmp_path, form):
     assert len(samples.warnings) == (form == "totals")
 
 
+@pytest.mark.slow
 @settings(derandomize=True, max_examples=40, deadline=None, database=None)
 @given(
     shape=st.tuples(st.integers(2, 130), st.integers(2, 70)),
@@ -193,6 +194,7 @@ def test_columns_named_after_several_inputs(tmp_path):
     assert np.ravel(fed(samples, "ax:0")).tolist() == X[:, 0].tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 def test_a_form_that_first_shows_far_down(tmp_path):
     text = "0,5;1;2,25\n" * 300_000 + "1.234,5;\u22121;3\n"

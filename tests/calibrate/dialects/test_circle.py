@@ -49,6 +49,7 @@ def convolutions():
     return as_circle(net.model(net.conv(y, 4, stride=2))), net.samples(32)["x"]
 
 
+@pytest.mark.slow
 @needs_onert
 @pytest.mark.parametrize(("activations", "per_tensor"), [("int8", False), ("uint8", False), ("uint8", True)])
 def test_a_quantized_convolution_model_runs_in_onert(tmp_path, activations, per_tensor):
@@ -59,6 +60,7 @@ def test_a_quantized_convolution_model_runs_in_onert(tmp_path, activations, per_
     assert np.abs(got - run(result.model, x)).max() < 2.5 * result.summary["outputs"][0]["scale"]
 
 
+@pytest.mark.slow
 @needs_onert
 def test_a_file_from_tico_runs_in_onert_as_uint8(tmp_path):
     data = np.load(SAMPLES / "tico_cnn.npz")
@@ -66,6 +68,7 @@ def test_a_file_from_tico_runs_in_onert_as_uint8(tmp_path):
     assert sqnr(data["y"], run_onert(result.model, data["x"], tmp_path)) > 28
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("io", ["float32", "uint8", "int8"])
 def test_uint8_is_int8_moved_by_128(io):
     content, x = convolutions()
@@ -99,6 +102,7 @@ def test_asymmetric_uint8_weights_run_per_tensor_and_are_refused_per_channel():
         run(model(Quantization.of(np.ones(2), np.array([10, 11]))), np.float32([[2, 1]]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["INSTANCE_NORM", "RMS_NORM"])
 def test_norms_compute_their_formula_and_calibrate(kind):
     net = Builder()
@@ -125,6 +129,7 @@ def test_the_other_additions_are_refused_by_name(kind):
         calibrate(content, net.samples(4))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["tico_cnn", "tico_instance_norm"])
 def test_files_from_tico_calibrate_and_pass_compare(name):
     path, x = SAMPLES / f"{name}.circle", np.random.default_rng(0).normal(size=(48, 3, 16, 16)).astype(np.float32)
@@ -133,6 +138,7 @@ def test_files_from_tico_calibrate_and_pass_compare(name):
     assert report.summary["warnings"] == []
 
 
+@pytest.mark.slow
 @needs_shared
 def test_resnet8_as_circle_matches_the_tflite():
     path = SHARED / "corpus" / "models" / "resnet8.tflite"

@@ -71,6 +71,7 @@ def test_inspect(format):
     assert len(tensors.scale["first"]) == 1
 
 
+@pytest.mark.slow
 @every_format
 @pytest.mark.parametrize("effort", ["fast", "default"])
 def test_calibrate(format, effort):
@@ -84,16 +85,19 @@ def test_calibrate(format, effort):
     assert score(result.model) == pytest.approx(score(quantized("tflite", effort).model), abs=2)
 
 
+@pytest.mark.slow
 @every_format
 def test_the_default_effort_beats_the_fast_one(format):
     assert score(quantized(format, "default").model) > score(quantized(format, "fast").model) + 5
 
 
+@pytest.mark.slow
 @every_format
 def test_the_file_does_not_depend_on_the_number_of_workers(format):
     assert calibrate(float_model(format), CALIBRATION, jobs=2).model == quantized(format, "default").model
 
 
+@pytest.mark.slow
 @every_format
 @pytest.mark.parametrize("effort", ["fast", "default"])
 def test_compare(format, effort):
@@ -104,6 +108,7 @@ def test_compare(format, effort):
     assert report.summary["warnings"] == []
 
 
+@pytest.mark.slow
 @every_format
 def test_a_quantized_model_is_recalibrated_from_its_weights(format):
     content = quantized(format, "default").model
@@ -112,6 +117,7 @@ def test_a_quantized_model_is_recalibrated_from_its_weights(format):
     assert score(result.model) > score(content) - 6
 
 
+@pytest.mark.slow
 @every_format
 def test_a_goal_is_met_by_raising_precision(format):
     goal = quantized(format, "fast").sqnr_db + 15
@@ -120,6 +126,7 @@ def test_a_goal_is_met_by_raising_precision(format):
     assert score(result.model) > goal - 2
 
 
+@pytest.mark.slow
 @every_format
 def test_the_command_goes_by_content_and_reads_onnx_test_data(format, tmp_path):
     (tmp_path / "model.bin").write_bytes(float_model(format))

@@ -17,6 +17,7 @@ def float_kinds(result):
     return {row["type"] for row in result.summary["exceptions"]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("opset", [9, 11, 13, 21])
 def test_a_cnn_becomes_integer_kernels_only(opset):
     net, y = small_cnn(opset, batch="batch")
@@ -107,6 +108,7 @@ def test_a_relu_holds_where_its_encoding_also_spans_negative_values():
     assert kernels(result.model)["QLinearConv"] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("constant", [-1e4, float(np.finfo(np.float32).min)])
 def test_an_attention_mask_works_even_if_calibration_never_used_it(constant):
     net = Net(11)
@@ -129,6 +131,7 @@ def test_sequences_of_different_lengths():
     assert onnx_sqnr(content, quantize(content, lambda: iter(samples)).model, net.samples()) > 28
 
 
+@pytest.mark.slow
 def test_a_loud_channel_is_set_apart(tmp_path):
     net = Net()
     gains = np.where(np.arange(64) == 5, 300.0, 1.0)
@@ -161,6 +164,7 @@ def test_functions_are_inlined():
     assert (float_kinds(result), result.sqnr_db > 30) == (set(), True)
 
 
+@pytest.mark.slow
 def test_branches_still_see_the_tensors_around_them():
     net = Net()
     x = net.dense(net.input("x", [1, 8]), 8, 8)

@@ -54,6 +54,7 @@ def test_every_row_has_a_case():
     assert CASES.keys() == TABLE.rules.keys()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", CASES)
 def test_it_runs_on_integers(kind):
     net = Net()

@@ -50,6 +50,7 @@ FORMS = [  # options, the kernels that run, the least dB, the largest share of t
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "wanted", "least_db", "most_size", "with_data"),
     [*((*form, False) for form in FORMS), *((*form, True) for form in FORMS[::3])],
@@ -187,6 +188,7 @@ def largest_pair(content):
     return max((np.abs(w[:, :-1:2] + w[:, 1::2]).max() for w in rows), default=None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("effort", ["fast", "default"])
 @pytest.mark.parametrize("options", [{"activations": "int8"}, {"activations": "int8", "per_tensor": True}, {}], ids=str)
 def test_no_pair_of_int8_weights_can_overflow_16_bits(options, effort):

@@ -32,6 +32,7 @@ def macros(path):
     return dict(re.findall(r"^#define (\w+) (\S+(?: \d\S*)*)", path.read_text(), re.M))
 
 
+@pytest.mark.slow
 @needs_tflm
 def test_the_array_is_the_model_without_names_and_the_header_describes_it(tmp_path, result):
     exported = export_c(result.model, tmp_path / "2 nets.cc")

@@ -71,6 +71,7 @@ def recurrent():
     return write_model(model_of(b, lstm(b, b.input("x", (1, 5, 4))))), b.samples(8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "suffix", "options", "operators"),
     [
@@ -96,6 +97,7 @@ def test_the_self_test_feeds_the_samples_and_counts_wrong_outputs(tmp_path, make
     assert run(tmp_path, "./main")[-1] == "-1"
 
 
+@pytest.mark.slow
 def test_the_manual_goes_from_a_float_model_to_main(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     model, data = cnn(12)

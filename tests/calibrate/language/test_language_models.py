@@ -15,6 +15,7 @@ BLOCKS = {"activations": "dynamic", "weights": "int4", "block": 32}
 MODELS = {"plain": plain, "cached": cached, "decode alone": lambda: cached(["decode"])}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", MODELS)
 def test_the_figures_are_those_of_a_plain_run(form):
     model, unseen = MODELS[form](), passages(4, seed=1)
@@ -35,6 +36,7 @@ def test_the_figures_are_those_of_a_plain_run(form):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", MODELS)
 def test_tokens_alone_halve_the_divergence_and_weights_stay_one_copy(form):
     model, unseen = MODELS[form](), passages(6, seed=1)
@@ -45,6 +47,7 @@ def test_tokens_alone_halve_the_divergence_and_weights_stay_one_copy(form):
     assert kinds(fitted).count("STABLEHLO_COMPOSITE") == kinds(model).count("STABLEHLO_COMPOSITE")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["plain", "cached"])
 @pytest.mark.parametrize("activations", ["int8", "auto"])
 def test_other_activations_need_only_the_tokens_too(form, activations):
@@ -68,6 +71,7 @@ def files(tmp_path):
     return tmp_path / "model.tflite", tmp_path / "text.txt", tmp_path / "tokenizer.json"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("encoding", "line_end"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
 def test_a_text_gives_the_model_that_its_ids_give(files, encoding, line_end):
     model, text, tokenizer = files
@@ -76,6 +80,7 @@ def test_a_text_gives_the_model_that_its_ids_give(files, encoding, line_end):
     assert calibrate(model, text, tokenizer=tokenizer, activations="dynamic").model == from_ids.model
 
 
+@pytest.mark.slow
 def test_the_summary_leads_with_the_predictions(files, tmp_path, capsys):
     np.save(tmp_path / "ids.npy", passages(12))
     status, out, _ = command(capsys, "calibrate", files[0], tmp_path / "ids.npy", "--activations", "dynamic")
@@ -97,6 +102,7 @@ def test_wrong_tokens_get_one_message(files):
             calibrate(model, data, activations="dynamic", **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("activations", ["int8", "dynamic"])
 def test_minus_infinity_is_ordinary_in_a_mask_and_nowhere_else(activations):
     b = Builder()

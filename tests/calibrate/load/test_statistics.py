@@ -27,6 +27,7 @@ def saved(tmp_path_factory):
     return path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [None, *CHOICES["method"]])
 def test_statistics_stand_in_for_the_data(saved, method):
     model, data = cnn()
@@ -51,6 +52,7 @@ def test_the_float_model_is_not_run_again(saved, monkeypatch, options):
     assert worst_sqnr(model, calibrate(model, statistics=saved, **options).model, data) > 30
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [None, "mse"])
 def test_with_the_data_too_the_bytes_are_those_of_a_full_run(path, method):
     first = calibrate(*imbalanced(), method=method, save_statistics=path)
@@ -68,6 +70,7 @@ def test_the_file_is_the_same_for_any_number_of_workers(saved, path):
     assert path.read_bytes() == saved.read_bytes()
 
 
+@pytest.mark.slow
 def test_a_goal_needs_samples(saved):
     model, data = cnn()
     with pytest.raises(InputError, match="Give DATA or --eval"):
@@ -75,6 +78,7 @@ def test_a_goal_needs_samples(saved):
     assert calibrate(model, statistics=saved, min_sqnr=42, eval_data=data).sqnr_db >= 42
 
 
+@pytest.mark.slow
 def test_repairs_notes_and_warnings_travel_with_the_file(path):
     b = Builder()
     model, data = b.bytes(b.op("NEG", [b.dense(b.input("x", (1, 8)), 8)])), b.samples(40)
@@ -86,6 +90,7 @@ def test_repairs_notes_and_warnings_travel_with_the_file(path):
     assert "--target litert" in " ".join(calibrate(model, statistics=path, target="tflm").summary["notes"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("with_data", [False, True])
 def test_a_fixed_shape_travels_with_the_file(path, with_data):
     b = Builder()
@@ -98,6 +103,7 @@ def test_a_fixed_shape_travels_with_the_file(path, with_data):
     assert reused.model == first.model and read_model(reused.model).graphs[0].inputs[0].shape == (1, 6, 4)
 
 
+@pytest.mark.slow
 def test_split_outputs_travel_with_the_file(path):
     b = Builder()
     x = b.input("x", (1, 8))
@@ -150,6 +156,7 @@ def test_version_1_still_opens(options):
     assert worst_sqnr(model, result.model, data) > 25
 
 
+@pytest.mark.slow
 def test_from_the_command_without_data(tmp_path, path, capsys):
     model, data = save(tmp_path, *cnn())
     assert command(capsys, "calibrate", model, data, "--save-statistics", path)[0] == 0

@@ -7,6 +7,7 @@ from calibrate import calibrate
 from tests.support import Builder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_logit", [True, False])
 def test_a_single_score_is_a_logit_or_a_probability(is_logit):
     b = Builder()

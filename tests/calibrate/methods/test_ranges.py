@@ -82,6 +82,7 @@ def test_kl_drops_a_stray_tail_and_keeps_a_full_range():
     assert ranges.kl(histogram(rng.uniform(-1, 3, 200_000)), 255) == pytest.approx((-1, 3), abs=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", CHOICES["method"])
 def test_the_method_sets_the_range_in_the_file(method):
     b = Builder()
@@ -98,6 +99,7 @@ def test_the_method_sets_the_range_in_the_file(method):
     assert result.summary["inputs"][0]["scale"] == pytest.approx((high - low) / 255, rel=3e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["minmax", "sample-percentile", "mse"])
 def test_a_method_works_with_equalization(method):
     model, data = imbalanced()

@@ -47,6 +47,7 @@ def operator(content, name):
     return next(op for op in read_model(content).ops() if op.outputs[0].name == name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{}, {"activations": "int16"}, {"io": "uint8"}, {"per_tensor": True}, {"weights": "int4"}], ids=str
 )
@@ -57,6 +58,7 @@ def test_unedited_parameters_give_the_same_bytes_from_either_model(tmp_path, opt
     assert import_parameters(original, parameters).content == quantized
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["UNIDIRECTIONAL_SEQUENCE_LSTM", "SVDF", "WHILE", "GREATER", "DIV", "ASSIGN_VARIABLE"])
 def test_float_import_of_state_and_control_flow(tmp_path, kind):
     model, data = case_model(kind)
@@ -65,6 +67,7 @@ def test_float_import_of_state_and_control_flow(tmp_path, kind):
     assert np.array_equal(run_litert(imported, data)[0], run_litert(quantized, data)[0])
 
 
+@pytest.mark.slow
 @needs_shared
 def test_another_tools_model(tmp_path):
     content = (SHARED / "corpus" / "models" / "lstm_published_int8.tflite").read_bytes()
@@ -130,6 +133,7 @@ def test_a_file_for_other_weights_is_refused(tmp_path, into):
         import_parameters(network(seed=1)[into], exported(network()[1], tmp_path))
 
 
+@pytest.mark.slow
 def test_equalized_parameters_do_not_fit_the_float_original(tmp_path):
     original, quantized, _ = network(effort="default")
     with pytest.raises(InputError, match="--effort fast"):

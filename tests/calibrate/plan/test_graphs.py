@@ -41,6 +41,7 @@ def network(b, x):
     return b.op("TANH", [b.dense(reshape(b, b.op("HARD_SWISH", [joined]), 1, -1), 6)], name="y")
 
 
+@pytest.mark.slow
 @every_io
 @pytest.mark.parametrize("make", [network, lambda b, x: b.op("SIN", [x], name="y")], ids=["integer", "float"])
 def test_interface_keeps_its_names_in_every_type(make, activations, io):
@@ -149,6 +150,7 @@ def test_values_moved_to_an_integer_reader_or_by_an_all_integer_model_are_quanti
     assert build(lambda b, x: b.op("SIN", [reshape(b, x, 8, 8)]), io="int8").precisions("RESHAPE") == {"int8"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_any_mix_of_precisions_is_valid(seed):
     rng, b = np.random.default_rng(seed), Builder(3)
@@ -173,6 +175,7 @@ def test_pins_that_cannot_hold():
         build(network, pinned={"first": (0.5, 3)}, activations="int16")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("per_channel", [True, False])
 @pytest.mark.parametrize(
     ("target", "activations", "kinds"),

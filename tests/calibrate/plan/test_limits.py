@@ -34,6 +34,7 @@ def saturates_like_float(quantized, data, kernel_sets=EVERYWHERE):
         assert far.any() and (np.sign(got[far]) == np.sign(want[far])).all() and np.abs(got[far]).min() > 30 * step
 
 
+@pytest.mark.slow
 @both_widths
 @pytest.mark.parametrize("kind", ["ADD", "SUB", "MUL", "SQUARED_DIFFERENCE", "DIV", "BATCH_MATMUL"])
 def test_result_far_smaller_than_its_operands(kind, width):
@@ -48,6 +49,7 @@ def test_result_far_smaller_than_its_operands(kind, width):
     saturates_like_float(quantized, data, kernel_sets)
 
 
+@pytest.mark.slow
 @both_widths
 @pytest.mark.parametrize(
     "kind", ["ABS", "RELU", "LEAKY_RELU", "HARD_SWISH", "PRELU", "MEAN", "CONV_2D", "FULLY_CONNECTED"]
@@ -142,6 +144,7 @@ def test_a_threshold_that_no_sample_crossed_can_be_crossed():
     assert quantized.precisions() == {"int8"} and quantized.sqnr(EVERYWHERE, {"x": np.full(SHAPE, 10.0)}) > 99
 
 
+@pytest.mark.slow
 @both_widths
 @pytest.mark.parametrize(("kind", "sign"), [("DIV", 1), ("DIV", -1), ("RSQRT", 1), ("SQRT", 1), ("LOG", 1)])
 def test_unseen_zeros_and_negatives_do_not_stop_the_model(kind, width, sign):

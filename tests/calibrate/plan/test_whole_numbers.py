@@ -13,6 +13,7 @@ def quick(content, data, **options):
     return calibrate(content, data, effort="fast", jobs=1, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("io", ["int8", "uint8", "float32"])
 @pytest.mark.parametrize("before", ["nothing", "slice", "offset"])
 def test_ids_reach_their_table_exactly(before, io):

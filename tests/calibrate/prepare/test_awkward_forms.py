@@ -31,6 +31,7 @@ def on_micro(content, data):
 FORMS = AWKWARD | {kind: CASES[kind] for kind in ("LSTM", "RANK", "REDUCE_PROD", "TILE")}
 
 
+@pytest.mark.slow
 @needs_tflm
 @pytest.mark.parametrize("name", FORMS)
 def test_the_float_rewrite_runs_on_tflite_micro_and_computes_the_same(name):
@@ -95,6 +96,7 @@ def test_a_recipe_for_a_replaced_operator_still_applies(tmp_path):
     assert [(row["type"], row["precision"]) for row in result.summary["exceptions"]] == [("LOG", "float32")]
 
 
+@pytest.mark.slow
 @needs_vela
 def test_an_upscaler_of_clips_is_all_on_the_npu():
     def build(b, x):

@@ -28,6 +28,7 @@ STORED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", STORED)
 def test_stored_weights_become_plain(form):
     b = Builder()
@@ -109,6 +110,7 @@ def test_a_relu_that_only_a_training_range_implies_is_kept(fake):
     assert [(op.kind, op.activation) for op in model.ops()] == [("FULLY_CONNECTED", 3)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{}, {"io": "int8"}, {"io": "uint8"}, {"activations": "int16", "io": "int16"}, {"weights": "int4"}]
 )
@@ -127,6 +129,7 @@ def test_a_quantized_model_turns_back_and_is_recalibrated(options):
     quantized(first, data, 20 if "weights" in options else 26)
 
 
+@pytest.mark.slow
 @needs_shared
 @pytest.mark.parametrize(
     ("name", "io", "low", "high"),

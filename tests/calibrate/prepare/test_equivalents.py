@@ -53,6 +53,7 @@ CASES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "build", "options"), CASES, ids=[case[0] for case in CASES])
 def test_the_equivalent_computes_the_same_in_integers(kind, build, options):
     b = Builder()

@@ -77,6 +77,7 @@ def _three_calls(content, kernels):
     return [next(iter(run(x=x).values())).tolist() for _ in range(3)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernels", [*KERNELS, pytest.param("tflm", marks=needs_tflm)])
 def test_a_fused_lstm_needs_no_reset_between_calls(kernels):
     result = quantized(*sequence_model(recurrent), 33, io="int8")
@@ -92,6 +93,7 @@ def test_a_fused_result_can_be_calibrated_again():
     assert kinds(read_model(again.model)).count("UNPACK") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", [pytest.param("tflm", marks=needs_tflm), pytest.param("ethos-u", marks=needs_vela)])
 def test_a_gru_works_on_microcontrollers(target):
     result = quantized(*sequence_model(lambda b, x: recurrent(b, x, gru_cell)), 27, target=target)

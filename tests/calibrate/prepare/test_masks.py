@@ -71,6 +71,7 @@ def attention(form, fill, spread=1.0):
     return content, {"x": b.samples(12)["x"] * spread, "keep": keeps}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_a_mask_before_softmax_shrinks(form):
     content, data = attention(form, -1e9)

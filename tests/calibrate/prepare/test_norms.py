@@ -43,6 +43,7 @@ def test_the_function_is_unchanged_at_any_size_of_row(spelling, width, magnitude
     assert "1 norm" in prepared(content, {"x": x})[1]
 
 
+@pytest.mark.slow
 def test_rows_of_very_different_size_get_a_second_stage():
     b, content = one_norm(epsilon=1e-6)
     data = {"x": b.samples(32)["x"] * np.geomspace(1, 30, 6, dtype=np.float32)[:, None]}
@@ -51,6 +52,7 @@ def test_rows_of_very_different_size_get_a_second_stage():
     assert two > max(one + 4, 15)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("activations", ["int8", "int16"])
 @pytest.mark.parametrize("spread", [1, 30])
 def test_a_row_of_zeros_gives_the_offset(activations, spread):

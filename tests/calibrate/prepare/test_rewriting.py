@@ -11,6 +11,7 @@ from tests.calibrate.support import cnn, kinds
 from tests.support import Builder, worst_sqnr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("effort", ["fast", "default"])
 @pytest.mark.parametrize("rare", [0, 101, 198])
 @pytest.mark.parametrize(("kind", "side"), [("MINIMUM", 1), ("MAXIMUM", -1)])
@@ -23,6 +24,7 @@ def test_a_clamp_that_one_sample_reaches_stays(kind, side, rare, effort):
     assert kind in kinds(result.model) and worst_sqnr(model, result.model, data) > 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rare", [0, 101, 198])
 def test_a_mask_still_masks_the_one_sample_with_large_logits(rare):
     b = Builder()
@@ -57,6 +59,7 @@ def do_no_harm(model, context):
     return ["Harmless."]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", ["REPAIRS", "LOWERINGS"])
 @pytest.mark.parametrize("faulty", [negate_the_last_weights, break_the_graph])
 def test_a_rewrite_that_disagrees_with_the_original_is_left_out(faulty, stage, monkeypatch):
@@ -68,6 +71,7 @@ def test_a_rewrite_that_disagrees_with_the_original_is_left_out(faulty, stage, m
     assert result.model == clean.model and result.summary["notes"] == ["Harmless."]
 
 
+@pytest.mark.slow
 def test_the_report_compares_with_the_users_model(monkeypatch, no_advice):
     monkeypatch.setattr(rewriting, "_SAME_DB", -1000)
     monkeypatch.setattr(tflite, "REPAIRS", (negate_the_last_weights,))

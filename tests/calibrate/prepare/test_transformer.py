@@ -43,6 +43,7 @@ def test_a_gated_block_is_split():
     assert "1 feed-forward block" in prepared(*built(pre_norm, loud=True, spelling=rms))[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trouble", [{"outlier": 30}, {"loud": True}])
 def test_taming_outliers_pays(trouble):
     content, data = built(post_norm, **trouble)
@@ -63,6 +64,7 @@ def test_no_channel_is_moved_unless_asked(options):
     assert "outlier" not in prepared(*built(post_norm, outlier=30), **options)[1]
 
 
+@pytest.mark.slow
 def test_sixteen_bits_are_better_still():
     content, data = built(pre_norm)
     assert accuracy(content, data, activations="int16") > accuracy(content, data) + 5

@@ -58,6 +58,7 @@ def equalized(content, data):
     return write_model(model), factors, {"x": data["x"][context.fitted]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("between", "activation"),
     [*product(BETWEEN, [RELU]), *product(["nothing", "residual", "max pool"], [0, RELU6]), ("relu", 0), ("relu6", 0)],
@@ -83,6 +84,7 @@ def test_what_a_scale_would_change_is_left_alone(kind):
     assert "h" not in factors and worst_sqnr(content, after, data) > 100
 
 
+@pytest.mark.slow
 def test_an_imbalanced_depthwise_net_is_rescued():
     model, samples = imbalanced(90)
     data, unseen = samples["x"][:60], {"x": samples["x"][60:]}

@@ -56,6 +56,7 @@ def test_matrix_times_patches_is_litert_s_output(case):
     np.testing.assert_allclose(np.einsum("gri,goi->rgo", patches, matrix).reshape(expected.shape), expected, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_compensated_rounding_beats_nearest_on_unseen_inputs(case):
     b, y, data = case
     (fitted, matrix), (unseen, _) = as_product(b, y, data[:150]), as_product(b, y, data[150:])
@@ -66,6 +67,7 @@ def test_compensated_rounding_beats_nearest_on_unseen_inputs(case):
     assert ours < 0.8 * nearest
 
 
+@pytest.mark.slow
 def test_the_rounded_weights_reach_the_file(case, always_refined):
     b, y, data = case
     result = calibrate(b.bytes(y), data[:60], skip=set(STEPS) - {"rounding"})

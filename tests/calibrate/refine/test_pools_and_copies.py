@@ -31,6 +31,7 @@ def pooled_net(head):
     return b, b.bytes(b.dense(b.op("RESHAPE", [x, [1, 16]], (1, 16)), 4, bias=np.zeros(4)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("head", ["dense", "conv"])
 def test_a_split_pool_computes_the_same_and_rounds_better(head, always_refined):
     b, content = pooled_net(head)
@@ -45,6 +46,7 @@ def test_a_split_pool_computes_the_same_and_rounds_better(head, always_refined):
         assert worst_sqnr(content, split, unseen, kernels) > worst_sqnr(content, whole, unseen, kernels) + 2
 
 
+@pytest.mark.slow
 def test_a_spoiled_scale_before_a_split_pool_is_blamed_on_its_own_layer():
     b, content = pooled_net("dense")
     data, name = b.samples(64), b.ops[1].outputs[0].name
@@ -53,6 +55,7 @@ def test_a_spoiled_scale_before_a_split_pool_is_blamed_on_its_own_layer():
     assert compare(content, spoiled(good, name, 16), data).findings[0].tensor == name
 
 
+@pytest.mark.slow
 def test_a_pool_that_is_also_an_output_is_left_whole():
     b, _ = pooled_net("conv")
     content = b.bytes(b.ops[-2].outputs[0], b.ops[-1].outputs[0])
@@ -79,6 +82,7 @@ def net_with_dead_channels(weight_in_dead_channels=0.0):
     return content, samples
 
 
+@pytest.mark.slow
 def test_dead_channels_carry_copies_of_the_sensitive_one():
     content, samples = net_with_dead_channels()
     data, unseen = samples(64), samples(64)

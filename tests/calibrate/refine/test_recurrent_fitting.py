@@ -18,6 +18,7 @@ def in_branch(b, x):
     return branch(b, b.op("GREATER", [b.op("ABS", [first]), -1.0], dtype="bool"), x, layer, layer)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "build", [lambda b, x: loop(b, x, layer, 2), in_branch, lambda b, x: layer(b, running_mean(b, x))]
 )

@@ -8,6 +8,8 @@ from qtools.formats import read_model
 from tests.calibrate.support import RELU6, cnn, kinds
 from tests.support import Builder, worst_sqnr
 
+pytestmark = pytest.mark.slow
+
 
 def scale_counts(content):
     return {op.kind: op.input(1).quantization.scale.size for op in read_model(content).ops() if len(op.inputs) == 3}

@@ -32,6 +32,7 @@ def with_outliers():
     return b.bytes(pre_norm(b, outlier=30, loud=True)), b.samples(40)
 
 
+@pytest.mark.slow
 def test_the_default_beats_fast_on_unseen_data_with_the_same_operators():
     model, data = imbalanced(100)
     seen, unseen = data["x"][:60], {"x": data["x"][60:]}
@@ -41,12 +42,14 @@ def test_the_default_beats_fast_on_unseen_data_with_the_same_operators():
         assert worst_sqnr(model, refined, unseen) > worst_sqnr(model, fast, unseen) + 15
 
 
+@pytest.mark.slow
 def test_a_refinement_that_helps_is_kept():
     result = calibrate(*imbalanced())
     both = result.summary["refinement"]
     assert both["kept"] == "refined" and result.sqnr_db == both["refined_sqnr_db"] > both["plain_sqnr_db"]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not CAN_FORK, reason="the patched rounding reaches a worker by fork")
 def test_a_refinement_that_goes_wrong_is_thrown_away(monkeypatch):
     monkeypatch.setattr(Hessian, "round", lambda self, weights, *_, **__: np.zeros_like(weights))
@@ -63,6 +66,7 @@ def test_the_sqnr_is_from_samples_that_were_not_fitted(tmp_path):
     assert result.sqnr_db == pytest.approx(worst_sqnr(model, result.model, {"x": others}), abs=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("count", "least_db"), [(1, 15), (3, 20), (10, 24), (10_000, 28)])
 def test_any_number_of_samples(count, least_db):
     model, data = imbalanced(count + 50)
@@ -76,6 +80,7 @@ def test_any_number_of_samples(count, least_db):
 _TESTED_APART = {"outliers", "duplication", "widening"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", sorted(set(STEPS_BY_EFFORT["default"]) - _TESTED_APART))
 def test_each_step_can_be_switched_off(step, always_refined):
     model, data = pooled()
@@ -87,6 +92,7 @@ def test_with_every_step_off_any_effort_is_fast():
     assert calibrate(*cnn(), effort="max", skip=STEPS).model == calibrate(*cnn(), effort="fast").model
 
 
+@pytest.mark.slow
 def test_correction_removes_the_bias_that_rounding_leaves():
     b = Builder()
     model = b.bytes(b.dense(b.input("x", (1, 64)), 8))
@@ -99,6 +105,7 @@ def test_correction_removes_the_bias_that_rounding_leaves():
     assert offset(["rounding"]) < offset(["rounding", "correction"]) / 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("reader", "lowest", "highest"), [("RELU", 0, np.inf), ("LOGISTIC", -8, 8), ("TANH", -4, 4)])
 def test_a_range_stops_where_its_reader_stops_caring(reader, lowest, highest, always_refined):
     b = Builder()
@@ -107,6 +114,7 @@ def test_a_range_stops_where_its_reader_stops_caring(reader, lowest, highest, al
     assert row["min"] < -20 and lowest <= row.range_min and row.range_max <= highest
 
 
+@pytest.mark.slow
 def test_one_corrupt_sample_is_named_and_left_out():
     model, data = cnn(100)
     corrupt = data["x"].copy()
@@ -136,6 +144,7 @@ def test_shared_weights_are_stored_once():
     assert len({op.input(1).buffer_index for op in layers}) == 1 and result.sqnr_db > 25
 
 
+@pytest.mark.slow
 @needs_shared
 @pytest.mark.parametrize("name", ["control", "calib_outlier", "rare_event", "depthwise_imbalance"])
 def test_hard_cases_reach_their_floors(name):
@@ -148,6 +157,7 @@ def test_hard_cases_reach_their_floors(name):
     assert sqnr(run_litert(model, data)[0], run_litert(result.model, data)[0]) >= floor
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["float32", "int16"])
 @pytest.mark.parametrize("curve", ["LOGISTIC", "SOFTMAX"])
 def test_a_range_is_not_clipped_for_a_reader_that_resolves_more(curve, precision, tmp_path):
@@ -160,6 +170,7 @@ def test_a_range_is_not_clipped_for_a_reader_that_resolves_more(curve, precision
     assert both["refined_sqnr_db"] > both["plain_sqnr_db"] - 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", [pooled, with_outliers])
 def test_the_baseline_has_no_step_and_a_discarded_candidate_leaves_no_remark(build, monkeypatch, no_advice):
     def spoil(candidate):
@@ -175,6 +186,7 @@ def test_the_baseline_has_no_step_and_a_discarded_candidate_leaves_no_remark(bui
     assert result.summary["notes"] == stepless.summary["notes"] and "Spoiled." not in result.warnings
 
 
+@pytest.mark.slow
 def test_a_recipe_may_name_a_tensor_from_before_or_after_the_outlier_step(tmp_path, always_refined, no_advice):
     model, data = with_outliers()
     before, after = (set(calibrate(model, data, effort=effort).operators["name"]) for effort in ("fast", "default"))
@@ -184,6 +196,7 @@ def test_a_recipe_may_name_a_tensor_from_before_or_after_the_outlier_step(tmp_pa
         assert operators.precision[name] == "float32"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("goal", [{}, {"min_sqnr": 20}])
 def test_candidates_and_goals_are_judged_on_the_targets_runtime(goal, monkeypatch):
     pytest.importorskip("tflite_micro")
@@ -199,6 +212,7 @@ def test_candidates_and_goals_are_judged_on_the_targets_runtime(goal, monkeypatc
     assert len(runtimes) >= 2 + len(goal) and set(runtimes) == {"tflm"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("effort", ["fast", "default"])
 def test_a_stream_is_measured_in_the_state_that_it_really_has(effort):
     b = Builder()

@@ -41,6 +41,7 @@ def said(result):
     return " ".join(result.summary["notes"] + result.summary["warnings"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", [raw_features, physical_units, lambda: physical_units(False), log_energies])
 def test_a_few_operators_are_raised(build):
     content, data = build()
@@ -51,6 +52,7 @@ def test_a_few_operators_are_raised(build):
     assert result.summary["operators"]["int8"] >= 1
 
 
+@pytest.mark.slow
 def test_the_saved_recipe_gives_the_same_precisions(tmp_path):
     content, data = raw_features()
     first = calibrate(content, data, jobs=1)
@@ -66,6 +68,7 @@ def test_strict_keeps_integers_and_warns():
     assert "loses its small columns (1, 2, 3, 4, 5)" in result.summary["warnings"][1]
 
 
+@pytest.mark.slow
 def test_an_integer_input_is_to_be_normalized_outside():
     result = calibrate(*raw_features(), io="int8", jobs=1)
     assert result.summary["operators"] == {"int8": 4}

@@ -64,6 +64,7 @@ def promised(fix):
     return [float(figure) for figure in re.search(r"goes from (\S+) to (\S+)", fix).groups()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cause", FILES)
 def test_the_printed_command_gains_what_it_says(cause, tmp_path, capsys):
     model, quantized, data = FILES[cause]()
@@ -84,6 +85,7 @@ def test_the_printed_command_gains_what_it_says(cause, tmp_path, capsys):
     assert len(mended) / len(quantized) == pytest.approx(finding.size_ratio, rel=0.15)
 
 
+@pytest.mark.slow
 def test_the_advice_of_a_warning_gives_the_very_figure(tmp_path):
     model, data = uneven_depthwise()
     result = calibrate(model, data, effort="fast", eval_data=data)
@@ -93,12 +95,14 @@ def test_the_advice_of_a_warning_gives_the_very_figure(tmp_path):
     assert worst_sqnr(model, calibrate(model, data).model, data) == pytest.approx(promised(finding.fix)[1], abs=0.06)
 
 
+@pytest.mark.slow
 def test_a_run_at_the_default_effort_is_not_told_to_use_it(tmp_path):
     model, data = chain(8)
     (warning,) = (text for text in calibrate(model, data, weights="int4").warnings if "poor" in text)
     assert "effort" not in warning and promised(warning)[1] > 20
 
 
+@pytest.mark.slow
 def test_a_growing_state_is_not_blamed_on_an_outlier():
     b = Builder()
     x, state = b.input("x", (1, 4)), b.input("state", (1, 4))
@@ -111,6 +115,7 @@ def test_a_growing_state_is_not_blamed_on_an_outlier():
     assert mended.sqnr_db == pytest.approx(result.sqnr_db + finding.gain_db, abs=1)
 
 
+@pytest.mark.slow
 def test_a_poor_language_model_gets_advice_that_works():
     model, data = plain(), passages(16)
     result = calibrate(model, data, activations="dynamic", weights="int2")
@@ -126,6 +131,7 @@ def test_an_untried_fix_says_so():
     assert finding.fix.startswith("Not tried: run `qtools calibrate`") and finding.gain_db is None
 
 
+@pytest.mark.slow
 def test_what_does_not_help_is_not_advised():
     b = Builder()
     x, large = b.input("x", (1, 8)), b.input("large", (1, 8))
@@ -136,6 +142,7 @@ def test_what_does_not_help_is_not_advised():
     assert finding.fix.startswith("No gain")
 
 
+@pytest.mark.slow
 def test_bisection_finds_the_guilty_layer_of_a_deep_model(monkeypatch):
     monkeypatch.setattr(comparison, "_TRACING_SECONDS", 0)
     monkeypatch.setattr(comparison, "_FEWEST_EXPERIMENTS", 12)
@@ -180,6 +187,7 @@ def test_a_killed_worker_is_not_blamed_on_the_model(monkeypatch):
         assert not isinstance(raised.value, InputError) and "does not run" not in str(raised.value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [

@@ -69,6 +69,7 @@ def test_shares_follow_the_noise_that_each_layer_adds():
     assert layers["levels"][0] == len(np.unique(np.rint(data["x"] / np.float32(layers["scale"][0]))))
 
 
+@pytest.mark.slow
 def test_the_result_does_not_depend_on_the_workers(case):
     with ThreadPoolExecutor(2) as executor:
         assert compare(*case[:3], executor=executor).to_dict() == compare(*case[:3], jobs=1).to_dict()
@@ -106,6 +107,7 @@ def files(case, tmp_path):
     return paths
 
 
+@pytest.mark.slow
 def test_the_command(files, report, tmp_path):
     done = run_command(
         "compare", *files, "--no-trials", "--json", "--report", tmp_path / "r.html", "--csv", tmp_path / "r.csv"
@@ -116,6 +118,7 @@ def test_the_command(files, report, tmp_path):
     assert (tmp_path / "r.csv").read_text().startswith("table,name,")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "message"), [("int8.html", "also an input"), ("r.pdf", "End its name with")])
 def test_a_bad_report_path_is_refused(files, tmp_path, name, message):
     done = run_command("compare", *files, "--report", tmp_path / name)
@@ -123,6 +126,7 @@ def test_a_bad_report_path_is_refused(files, tmp_path, name, message):
     assert message in done.stderr
 
 
+@pytest.mark.slow
 def test_findings_need_no_heavy_package(files):
     code = "import calibrate, sys; print(calibrate.compare(*sys.argv[1:]).findings[0].cause, *sys.modules)"
     words = subprocess.run([sys.executable, "-c", code, *files], capture_output=True, text=True, check=True).stdout
@@ -138,6 +142,7 @@ def test_models_that_do_not_belong_together(case):
         compare(model, plainly_quantized(*chain(1)), data)
 
 
+@pytest.mark.slow
 def test_a_model_against_itself_and_an_output_of_indices():
     net = Builder()
     model = net.bytes(net.op("ARG_MAX", [net.dense(net.input("x", (1, 8)), 4), 1], (1,), "int32", output_type=2))

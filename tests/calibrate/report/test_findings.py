@@ -46,6 +46,7 @@ def boxes_and_scores():
     return net.bytes(net.op("CONCATENATION", [boxes, scores], (1, 16, 7), name="both", axis=2)), net.samples(24)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "io", "expected"),
     [
@@ -90,6 +91,7 @@ def test_per_tensor_weights_of_uneven_rows():
     assert first(report) == ("dense", "weights")
 
 
+@pytest.mark.slow
 def test_a_harmful_recipe_is_named_and_an_added_entry_overrules_it(tmp_path):
     name, recipe = 'a "layer" [0]*', tmp_path / "recipe.toml"
     model, data = small_cnn((name, "second", "out"))
@@ -137,6 +139,7 @@ def good(effort):
     return calibrate(example().model, example().calibration, effort=effort, samples=64).model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("effort", ["fast", "default"])
 def test_a_healthy_model_has_no_finding(effort):
     report = compare(example().model, good(effort), example().evaluation, samples=32)
@@ -146,6 +149,7 @@ def test_a_healthy_model_has_no_finding(effort):
     assert report.layers["weight_sqnr_db"].min() > 25
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("effort", ["fast", "default"])
 @pytest.mark.parametrize("name", layer_names(example().model))
 def test_a_spoiled_layer_of_the_example_ranks_first(name, effort):
@@ -177,6 +181,7 @@ def test_rows_centred_before_a_norm_are_no_error():
     assert dense[["sqnr_db", "own_sqnr_db", "weight_sqnr_db"]].min() > 30
 
 
+@pytest.mark.slow
 @needs_shared
 @pytest.mark.parametrize("case", ["stateful_variable", "two_signatures", "while_loop"])
 def test_state_signatures_and_control_flow(case):

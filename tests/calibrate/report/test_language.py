@@ -27,6 +27,7 @@ def decoded(content, tokens):
             yield log_softmax(out["logits"].ravel().astype(np.float64))
 
 
+@pytest.mark.slow
 def test_the_figures_are_those_of_decoding_from_the_models_own_cache():
     model, data = cached(), passages(4)
     quantized = calibrate(model, **BLOCKS).model
@@ -48,6 +49,7 @@ def test_the_figures_are_those_of_decoding_from_the_models_own_cache():
     assert "KL divergence" in str(report)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", [plain, cached])
 def test_the_report_of_a_run_has_the_summarys_figures(build, tmp_path, capsys):
     paths, report = save(tmp_path, build(), passages(16)), tmp_path / "report.json"
@@ -57,6 +59,7 @@ def test_the_report_of_a_run_has_the_summarys_figures(build, tmp_path, capsys):
     assert saved["language"] == pytest.approx(json.loads(out)["language"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("activations", "weights", "low", "high"),
     [("dynamic", "int8", 40, 55), ("float32", "int4", 15, 30), ("float32", "float16", 65, 85)],

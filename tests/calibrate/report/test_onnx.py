@@ -41,6 +41,7 @@ MAKERS = {  # the model, the weights' type, their use, and the bounds of their S
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("make", "dtype", "use", "least", "most"), MAKERS.values(), ids=MAKERS)
 def test_every_command_sees_the_layer(tmp_path, monkeypatch, capsys, make, dtype, use, least, most):
     def run(*arguments, status=0):

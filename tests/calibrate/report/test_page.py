@@ -27,6 +27,7 @@ document.querySelector('pre').textContent = JSON.stringify({{
 }});"></iframe><pre></pre>"""
 
 
+@pytest.mark.slow
 def test_the_page_sorts_fits_a_phone_and_shows_names_as_text(tmp_path):
     model, data = small_cnn(("first", NAME, "out"))
     report = compare(model, reencoded(plainly_quantized(model, data), NAME, 60), data, samples=4)

@@ -71,6 +71,7 @@ def test_replay_matches_the_float_kernel(name):
     np.testing.assert_allclose(replay.output, want[-1] if name == "time-major" else want[:, -1], atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LSTMS)
 def test_integer_lstm(name):
     quantized = quantize(*lstm_model(**LSTMS[name]))
@@ -153,6 +154,7 @@ def test_one_body_called_on_different_ranges():
     assert build(make).sqnr() > 25
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["WHILE", "IF", "ASSIGN_VARIABLE"])
 @pytest.mark.parametrize("seed", range(4))
 def test_any_mix_of_precisions_is_valid_across_graphs(kind, seed):

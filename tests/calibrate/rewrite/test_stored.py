@@ -38,6 +38,7 @@ def every_layer():
     return b.bytes(b.dense(x, 128)), b.samples(64) | {"ids": b.rng.integers(50, size=(64, 1))}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_data", [False, True])
 @pytest.mark.parametrize(("options", "least_db"), FORMS)
 def test_every_form_runs_on_every_kernel(options, least_db, has_data, no_advice):
@@ -50,6 +51,7 @@ def test_every_form_runs_on_every_kernel(options, least_db, has_data, no_advice)
     ]
 
 
+@pytest.mark.slow
 def test_a_layer_without_a_fast_dynamic_kernel_has_only_its_weights_quantized():
     result = calibrate(*every_layer(), activations="dynamic", weights="int4")
     rows = result.operators.dropna(subset="weights")
@@ -65,6 +67,7 @@ def test_a_layer_without_a_fast_dynamic_kernel_has_only_its_weights_quantized():
     assert not result.summary["speed"]["left_by_delegate"].keys() & {"CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weights", [{}, {"weights": "int4", "block": 32}])
 @pytest.mark.parametrize("build", [post_norm, pre_norm, lambda b, **outliers: pre_norm(b, spelling=rms, **outliers)])
 def test_data_makes_a_transformer_more_accurate(build, weights, no_advice):
@@ -74,6 +77,7 @@ def test_data_makes_a_transformer_more_accurate(build, weights, no_advice):
     assert worst_sqnr(model, fitted, unseen) > worst_sqnr(model, without, unseen) + 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spelling", [plain, rms])
 def test_smoothing_goes_into_a_norms_own_gain_and_offset(spelling):
     b, gains = Builder(), np.geomspace(0.1, 30, 64)

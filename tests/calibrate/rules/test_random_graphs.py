@@ -32,6 +32,7 @@ def run_everywhere(original, quantized, data):
         assert [values.shape for values in run(quantized, data, kernels)] == [values.shape for values in wanted]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(int(os.environ.get("QTOOLS_RANDOM_GRAPHS", "12"))))
 def test_result_loads_and_runs(seed, tmp_path):
     content, data = random_model(seed)

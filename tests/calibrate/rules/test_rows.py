@@ -52,12 +52,14 @@ def test_row_on_litert(kind, precision):
     hold(kind, precision, "litert", [k for k in KERNELS if k != "reference" or kind not in BROKEN_ON_REFERENCE])
 
 
+@pytest.mark.slow
 @needs_tflm
 @pytest.mark.parametrize(("kind", "precision"), rows("tflm"))
 def test_row_on_tflite_micro(kind, precision):
     hold(kind, precision, "tflm", ["tflm"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["litert", pytest.param("tflm", marks=needs_tflm)])
 def test_each_operator_without_an_int16_kernel_falls_back_to_int8(target):
     for kind in sorted({kind for kind, precision in rows(target) if (kind, "int16") not in rows(target)}):

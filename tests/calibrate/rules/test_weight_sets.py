@@ -11,6 +11,8 @@ from tests.calibrate.prepare.transformers import norm, plain, post_norm, pre_nor
 from tests.calibrate.support import RELU
 from tests.support import KERNELS, Builder, sqnr, worst_sqnr
 
+pytestmark = pytest.mark.slow
+
 
 def two_signatures(build):
     """The same network, with the same weights, under the keys `a` and `b`."""

@@ -45,6 +45,7 @@ MODELS = {kind: partial(case_model, kind, samples=2) for kind in KINDS} | {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_it_is_the_least_that_the_runtime_takes_and_the_estimate_is_no_less(name):
     result = quantize(*MODELS[name](), "tflm", activations="int16" if name == "SOFTMAX" else "int8")

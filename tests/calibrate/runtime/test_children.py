@@ -31,6 +31,7 @@ def first(job):
         return child.receive()
 
 
+@pytest.mark.slow
 def test_results_errors_and_crashes(either):
     values = np.asfortranarray(np.arange(300_000).reshape(1000, -1))
     assert np.array_equal(first(partial(jobs.echo, values)), values)
@@ -41,6 +42,7 @@ def test_results_errors_and_crashes(either):
     assert first(jobs.pid) != os.getpid()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("job", [jobs.spin_with_the_gil, jobs.sleep_with_the_gil])
 def test_a_hang_that_holds_the_gil_is_stopped(either, monkeypatch, job):
     monkeypatch.setattr(isolation, "SECONDS_FOR_ONE_RUN", 0.2)
@@ -56,6 +58,7 @@ def test_the_limit_without_alarm_signals(no_fork, monkeypatch):
         first(jobs.spin_with_the_gil)
 
 
+@pytest.mark.slow
 def test_only_runs_are_timed(either, monkeypatch):
     monkeypatch.setattr(isolation, "SECONDS_FOR_ONE_RUN", 0.2)
     assert first(jobs.slow_between_runs) == "done"
@@ -107,6 +110,7 @@ def python(*arguments, path=(), **options):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_a_threaded_script_needs_no_main_guard(tmp_path):
     network(tmp_path, 8, np.savez_compressed)
     (tmp_path / "script.py").write_text(
@@ -120,6 +124,7 @@ def test_a_threaded_script_needs_no_main_guard(tmp_path):
     assert python("-X", "dev", "script.py", cwd=tmp_path).split() == ["started", "True"]
 
 
+@pytest.mark.slow
 @linux_only
 def test_the_command_forks(tmp_path):
     code = f"import {spawn.__name__} as spawn; spawn.Interpreter = None; from calibrate.__main__ import run; run()"
@@ -127,6 +132,7 @@ def test_the_command_forks(tmp_path):
     assert " dB" in python("-c", code, "calibrate", *network(tmp_path, 8), "--jobs=1")
 
 
+@pytest.mark.slow
 def test_the_demo_with_only_what_every_system_has():
     code = (
         "import os; assert not hasattr(os, 'pwrite') and not hasattr(os, 'fork')\n"

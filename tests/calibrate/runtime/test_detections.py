@@ -32,6 +32,7 @@ def test_another_class_or_an_extra_box_does_not_agree():
     assert match_rows(ROWS[:2], ROWS[:3] + np.eye(3, 6, 4)[[0, 2, 2]])[1:] == (1, 3)
 
 
+@pytest.mark.slow
 def test_a_detector_is_judged_by_its_boxes_and_its_classes_stay_whole():
     b = Builder()
     x = b.input("x", (1, 8))

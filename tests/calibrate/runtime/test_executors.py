@@ -53,6 +53,7 @@ def watched(executor, before_each):
     return SimpleNamespace(submit=submit, tasks=tasks)
 
 
+@pytest.mark.slow
 def test_any_number_of_jobs(files, expected):
     assert calibrate(*files, jobs=3).model == expected
 
@@ -68,12 +69,14 @@ def test_the_default_follows_the_affinity():
     assert Workers().jobs == len(allowed)
 
 
+@pytest.mark.slow
 def test_threads(files, expected):
     with ThreadPoolExecutor(3) as pool:
         assert calibrate(*files, executor=(executor := watched(pool, lambda *_: None))).model == expected
     assert executor.tasks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lose_one", [False, True])
 def test_processes(files, expected, caplog, lose_one):
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
@@ -89,6 +92,7 @@ def test_workers_read_the_files_themselves(tmp_path):
     assert max(len(pickle.dumps(task)) for task in executor.tasks) < data.stat().st_size / 8
 
 
+@pytest.mark.slow
 def test_a_dask_scheduler(files, expected, cluster, tmp_path):
     arguments = ["calibrate", *files, "-o", tmp_path / "out", "--scheduler", cluster.scheduler.address]
     assert main(list(map(str, arguments))) == 0
@@ -96,6 +100,7 @@ def test_a_dask_scheduler(files, expected, cluster, tmp_path):
     assert all(cluster.run(lambda dask_worker: dask_worker.state.executed_count).values())
 
 
+@pytest.mark.slow
 def test_a_dask_worker_is_killed(files, expected, cluster, caplog):
     victim = min(cluster.run(os.getpid).values())
     executor = watched(cluster.get_executor(pure=False), lambda n, _: n == 8 and os.kill(victim, signal.SIGKILL))

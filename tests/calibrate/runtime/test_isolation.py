@@ -34,6 +34,7 @@ def crash(monkeypatch, number, quantized):
     monkeypatch.setattr(LiteRtSession, "run", dying)
 
 
+@pytest.mark.slow
 @forked
 @pytest.mark.parametrize("effort", ["fast", "default"])
 @pytest.mark.parametrize("number", [signal.SIGSEGV, signal.SIGABRT])
@@ -64,6 +65,7 @@ def test_a_caller_that_ignores_its_children(tmp_path, monkeypatch):
         signal.signal(signal.SIGCHLD, earlier)
 
 
+@pytest.mark.slow
 def test_a_caller_with_threads(tmp_path, real_threads):
     files = network(tmp_path, save=np.savez_compressed)
     with ThreadPoolExecutor(3) as pool:
@@ -71,6 +73,7 @@ def test_a_caller_with_threads(tmp_path, real_threads):
     assert results == [calibrate(*files).model] * 3
 
 
+@pytest.mark.slow
 def test_without_fork_the_bytes_are_the_same(tmp_path, monkeypatch):
     files = network(tmp_path, save=np.savez_compressed)
     expected = calibrate(*files).model
@@ -94,6 +97,7 @@ def _job(kind, tmp_path):
     return write_model(model), data, {}
 
 
+@pytest.mark.slow
 @forked
 @pytest.mark.parametrize("kind", ["everything", "LSTM", "WHILE", "READ_VARIABLE", "onnx", "circle"])
 def test_every_task_can_be_sent_to_another_process(tmp_path, monkeypatch, kind):

@@ -27,6 +27,7 @@ def precisions(result):
     return dict(zip(result.operators.name, result.operators.precision, strict=True))
 
 
+@pytest.mark.slow
 def test_only_the_operators_at_the_peak_are_narrowed_and_the_recipe_keeps_that(tmp_path):
     result = run(activations="int16", max_arena=24000)
     assert result.goal_met and 16384 < result.summary["arena_bytes"] <= 24000
@@ -35,12 +36,14 @@ def test_only_the_operators_at_the_peak_are_narrowed_and_the_recipe_keeps_that(t
     assert precisions(run(activations="int16", recipe=tmp_path / "recipe.toml")) == precisions(result)
 
 
+@pytest.mark.slow
 def test_a_goal_for_accuracy_stays_within_it():
     free, held = run(min_sqnr=60), run(min_sqnr=60, max_arena=24000)
     assert held.summary["arena_bytes"] <= 24000 < free.summary["arena_bytes"]
     assert precisions(held)["wide"] == "int8" and not held.goal_met
 
 
+@pytest.mark.slow
 def test_out_of_reach_the_model_is_written_and_the_fullest_operator_named(tmp_path, capsys):
     flags = "--target", "tflm", "--effort", "fast", "--max-arena", 9000, "--json"
     status, printed, _ = command(capsys, "calibrate", *save(tmp_path, *funnel()), *flags)
@@ -51,6 +54,7 @@ def test_out_of_reach_the_model_is_written_and_the_fullest_operator_named(tmp_pa
     )
 
 
+@pytest.mark.slow
 @needs_vela
 def test_vela_trades_speed_for_memory(tmp_path, capsys):
     flags = "--target", "ethos-u", "--npu", "ethos-u55-64", "--effort", "fast", "--json"

@@ -45,6 +45,7 @@ def wide(monkeypatch):
     monkeypatch.setitem(globals(), "WIDTH", 256)
 
 
+@pytest.mark.slow
 def test_only_the_weak_spot_is_raised(wide):
     b, content = chain()
     result = run(b, content, min_sqnr=26, strict=True)
@@ -60,6 +61,7 @@ def slow_in_int16():
     return b, b.bytes(b.op("SOFTMAX", [b.dense(b.op("MEAN", [x, [1, 2]], (1, 32)), 4)], beta=1.0))
 
 
+@pytest.mark.slow
 def test_litert_meets_a_goal_without_its_slow_int16_kernels():
     b, content = slow_in_int16()
     result = run(b, content, min_sqnr=46)
@@ -67,6 +69,7 @@ def test_litert_meets_a_goal_without_its_slow_int16_kernels():
     assert worst_sqnr(content, result.model, b.samples(100)) >= 46
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["tflm", "ethos-u"])
 def test_a_microcontroller_takes_int16_throughout_before_any_float(target, tmp_path):
     b, content = slow_in_int16()
@@ -77,10 +80,12 @@ def test_a_microcontroller_takes_int16_throughout_before_any_float(target, tmp_p
     assert calibrate(content, data, effort="fast", target=target, recipe=tmp_path / "saved.toml").model == result.model
 
 
+@pytest.mark.slow
 def test_a_goal_that_int8_meets_changes_nothing():
     assert run(*chain(), min_sqnr=3).model == run(*chain()).model
 
 
+@pytest.mark.slow
 def test_float_weights_only_where_int8_ones_are_not_enough():
     b = Builder()
     x = b.dense(b.input("x", (1, WIDTH)), WIDTH, weights=np.eye(WIDTH))  # int8 holds these weights exactly
@@ -90,6 +95,7 @@ def test_float_weights_only_where_int8_ones_are_not_enough():
     assert worst_sqnr(content, result.model, b.samples(200)) >= 60
 
 
+@pytest.mark.slow
 def test_out_of_reach_gives_the_best():
     b, content = chain()
     result = run(b, content, min_sqnr=90, strict=True)
@@ -98,6 +104,7 @@ def test_out_of_reach_gives_the_best():
     assert f"{result.sqnr_db:.1f} dB" in result.summary["goal"]["sentence"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("effort", ["fast", "default"])
 def test_the_saved_recipe_gives_the_same_bytes(tmp_path, effort):
     (tmp_path / "given.toml").write_text('[[operator]]\nname = "last"\nprecision = "int8"\n')
@@ -108,6 +115,7 @@ def test_the_saved_recipe_gives_the_same_bytes(tmp_path, effort):
     assert again.summary["samples"] == found.summary["samples"] and again.model == found.model
 
 
+@pytest.mark.slow
 def test_a_large_model_is_measured_in_groups(monkeypatch, wide):
     monkeypatch.setattr(trials, "_MEASUREMENTS", 12)
     monkeypatch.setattr(trials, "_FIRST_GROUPS", 8)
@@ -120,6 +128,7 @@ def test_a_large_model_is_measured_in_groups(monkeypatch, wide):
     assert set(raised(result)) == {"weak/up", "weak/move", "weak/down"}
 
 
+@pytest.mark.slow
 def test_an_embedding_table_stays_int8():
     b = Builder()
     rows = b.op("GATHER", [b.rng.normal(size=(500, WIDTH)), b.input("ids", (1,), "int32")], (1, WIDTH), axis=0)
@@ -128,6 +137,7 @@ def test_an_embedding_table_stays_int8():
     assert next(t for t in read_model(result.model).tensors() if t.shape == (500, WIDTH)).dtype == "int8"
 
 
+@pytest.mark.slow
 def test_max_drop():
     b, content = chain()
     data, fresh = b.samples(400), b.samples(1000)

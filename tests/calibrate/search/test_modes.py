@@ -27,6 +27,7 @@ def hybrid(b):
     return block(b, b.op("RESHAPE", [b.conv(backbone(b, 64), 64, 8, 8), [1, 64, 64]], (1, 64, 64)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "precisions"),
     [
@@ -45,6 +46,7 @@ def test_each_part_gets_its_best_form_and_the_recipe_repeats_it(build, precision
     assert calibrate(model, data, recipe=tmp_path / "saved.toml").model == result.model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "has_data", "wanted"),
     [({}, False, {"dynamic"}), ({"strict": True}, True, {"int8"}), ({"target": "ethos-u"}, True, {"int8", "int16"})],

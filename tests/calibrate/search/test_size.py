@@ -16,6 +16,7 @@ def with_faint_branches():
     return b.bytes(x), b.samples(64)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"activations": "dynamic"}, {"target": "tflm"}, {"min_sqnr": 25}])
 def test_the_layers_that_matter_least_get_the_narrow_weights(options, tmp_path):
     model, data = with_faint_branches()
@@ -33,6 +34,7 @@ def test_a_size_that_is_met_changes_nothing():
     assert calibrate(*with_faint_branches(), max_size=10**6).model == calibrate(*with_faint_branches()).model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "goal"), [("2kB", "2,000"), ("0.004 MB", "4,000"), ("3KiB", "3,072")])
 def test_out_of_reach_exits_1_with_the_smallest_model(size, goal, tmp_path, capsys):
     model, data = with_faint_branches()

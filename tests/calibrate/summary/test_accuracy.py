@@ -14,6 +14,7 @@ def classifier(seed):
     return b, b.bytes(b.op("SOFTMAX", [b.dense(hidden, 6, weights=12 * b.weights((6, 32), 32))], beta=1.0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("effort", ["fast", "default"])
 def test_the_estimate_is_near_the_truth_and_the_bound_below_it(effort):
     rows = []
@@ -26,6 +27,7 @@ def test_the_estimate_is_near_the_truth_and_the_bound_below_it(effort):
     assert (low <= true).sum() >= 7 and np.median(true - low) < 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [1, 3])
 def test_too_few_samples_are_named_with_how_many_would_do(count):
     model, data = cnn(400)

@@ -47,6 +47,7 @@ def test_a_vendors_fault_is_avoided_with_the_same_numbers(name):
         np.testing.assert_array_equal(isolated(run, after, before.data), isolated(run, before.content, before.data))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("activations", "vendor"), [("int8", "esp-tflite-micro"), ("int16", "CMSIS-NN")])
 def test_one_that_cannot_be_avoided_is_a_warning(activations, vendor):
     b = Builder()
@@ -72,6 +73,7 @@ def test_the_oldest_runtime_is_in_the_file_and_the_summary(options, version, old
     assert note in found["old-runtime"] if note else not found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("activations", "month", "note"), [("int8", "2024-09", "1.3.3"), ("int16", "2025-03", "CMSIS")]
 )
@@ -116,6 +118,7 @@ def for_mediapipe(mean, std):
     return write_model(model), (np.random.default_rng(0).integers(40, 200, (24, 6, 6, 3)) - np.float32(mean)) / std
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mean", "std", "activations"), [(127.5, 127.5, "int8"), (0, 255, "int8"), (127, 128, "int16")]
 )
@@ -149,6 +152,7 @@ def test_damaged_metadata_is_never_an_error():
     assert [] in found and [(1 / 127.5, 128)] in found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["dense output", "dense inside", "4x4 by 2", "cnn"])
 def test_parameters_for_tflite_micro_go_back_into_the_float_model(name, tmp_path, capsys):
     b = Builder()

@@ -39,6 +39,7 @@ def verify(content, target):
     return list(verified.notes), list(verified.warnings)
 
 
+@pytest.mark.slow
 @needs_tflm
 @pytest.mark.parametrize("activations", ["int8", "int16"])
 @pytest.mark.parametrize("make", [classifier, recurrent])
@@ -67,6 +68,7 @@ def test_constants_by_offset_are_refused_for_tflite_micro():
         open_session(read_model(content), "tflm", content)
 
 
+@pytest.mark.slow
 @needs_vela
 def test_vela_takes_a_whole_classifier_even_when_int4_is_asked_for():
     result = calibrate(*files(classifier), target="ethos-u", effort="fast", weights="int4")
@@ -74,6 +76,7 @@ def test_vela_takes_a_whole_classifier_even_when_int4_is_asked_for():
     assert "keep int8" in " ".join(result.warnings)
 
 
+@pytest.mark.slow
 @needs_vela
 @pytest.mark.parametrize("activations", ["int8", "int16"])
 def test_vela_compiles_every_row_and_what_it_leaves_stays_integer(activations):
@@ -93,6 +96,7 @@ def test_vela_compiles_every_row_and_what_it_leaves_stays_integer(activations):
     assert left - {"CALL_ONCE", "VAR_HANDLE", "QUANTIZE"} <= target_for("tflite", "tflm").table.rules.keys()
 
 
+@pytest.mark.slow
 @needs_vela
 def test_a_loop_compiles_for_the_u85_with_warnings():
     notes, warnings = verify(quantize(*case_model("WHILE"), "ethos-u", io="int8").content, "ethos-u")

@@ -28,6 +28,7 @@ def output(tmp_path):
     return tmp_path / "out.tflite"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "setup"),
     [*((number, "") for number in STATUS), (signal.SIGKILL, NO_FORK)],
@@ -47,6 +48,7 @@ def test_a_signal_during_the_work(tmp_path, output, number, setup):
     assert contents(tmp_path) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "setup"), [*((number, "") for number in STATUS), (signal.SIGTERM, "del os.O_TMPFILE")], ids=str
 )
@@ -59,6 +61,7 @@ def test_a_signal_while_writing(tmp_path, output, number, setup):
     assert contents(tmp_path) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "room", "message"),
     [
@@ -109,6 +112,7 @@ def test_a_pipe_is_not_replaced_by_a_file(tmp_path):
     assert stat.S_ISFIFO(pipe.stat().st_mode)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [None, signal.SIGTERM])
 def test_a_terminal_shows_progress_and_gets_its_cursor_back(tmp_path, output, number):
     ours, theirs = os.openpty()

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from benchmarks.processes import ratio, run_in_turn
 from qtools import formats
@@ -14,6 +15,7 @@ from tests.support import Builder
 pytestmark = linux_only
 
 
+@pytest.mark.slow
 def test_memory_is_summed_over_the_process_tree_and_a_failure_is_shown():
     # Forked first, so the three share none of it.
     tree = "import os, time\nos.fork() and os.fork()\nheld = b'x' * 2**28\ntime.sleep(2)"

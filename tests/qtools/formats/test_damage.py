@@ -49,6 +49,7 @@ def test_a_truncated_zip_is_refused():
             read_model(RICH[:length])
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, max_examples=300)
 @given(st.lists(st.tuples(st.integers(8, len(RICH) - 1), st.integers(1, 255)), min_size=1, max_size=3))
 def test_flipped_bytes_raise_nothing_but_input_errors(flips):

@@ -32,6 +32,7 @@ def dense_model():
     return net, net.model(net.dense(net.dense(net.input("x", (1, 5)), 7), 3))
 
 
+@pytest.mark.slow
 @needs_shared
 @pytest.mark.parametrize("path", SHARED_MODELS, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_real_models_survive_a_round_trip(path):

@@ -95,6 +95,7 @@ def test_omitted_outputs_and_attributes_of_every_kind_survive():
     assert list(after.graph.node[0].output) == ["", "all_1"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["QDQ", "QOperator"])
 def test_onnx_runtimes_own_quantized_files_are_read_written_and_compared(tmp_path, form):
     from onnxruntime import quantization

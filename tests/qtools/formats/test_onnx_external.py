@@ -24,6 +24,7 @@ def names(folder):
     return sorted(path.name for path in folder.iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("activations", ["int8", "dynamic"])
 def test_a_large_result_gets_a_data_file(large, activations):
     path, data = large

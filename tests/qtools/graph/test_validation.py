@@ -79,12 +79,14 @@ def test_every_operator_passes(kind):
     assert validation.validate(read_model(write_model(case_model(kind)[0]))) is None
 
 
+@pytest.mark.slow
 @needs_shared
 def test_real_models_pass():
     paths = [*SHARED.glob("corpus/**/*.tflite"), *SHARED.glob("hard/*/model.tflite")]
     assert {validation.validate(read_model(path)) for path in paths} == {None}
 
 
+@pytest.mark.slow
 @linux_only
 def test_a_slice_of_the_fuzzer():
     pytest.importorskip("onnxruntime")

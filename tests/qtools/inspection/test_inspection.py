@@ -38,6 +38,7 @@ def command(tmp_path, capsys):
     return run
 
 
+@pytest.mark.slow
 @needs_shared
 @pytest.mark.parametrize("path", SHARED_MODELS, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_agrees_with_the_tflite_package(path):
@@ -187,6 +188,7 @@ def test_an_onnx_model_in_memory():
     assert "auto_pad=SAME_UPPER pads=[1, 1] value=[[nan]]" in inspection.to_text(listings=COLUMNS)
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, max_examples=200)
 @given(st.data())
 def test_custom_options_that_are_no_flexbuffer_are_given_in_hexadecimal(data):

@@ -142,6 +142,7 @@ def test_pools_clamp(kind, rng):
     assert (got.min(), got.max()) == (terms.activation_min, terms.activation_max) == (-20, 66)
 
 
+@pytest.mark.slow
 @needs_shared
 def test_every_layer_of_a_published_model(rng):
     path = SHARED / "corpus" / "models" / "resnet8_published_int8.tflite"
