@@ -10,6 +10,7 @@ from tests.e2e.faults.support import linux_only
 from tests.support import ROOT
 
 
+@pytest.mark.slow
 @linux_only
 def test_a_slice_of_the_fuzzer():
     for package in "onnxruntime", "pyarrow", "litert_lm_builder", "tflite_micro":

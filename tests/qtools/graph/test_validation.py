@@ -75,6 +75,7 @@ def test_every_operator_passes(kind):
     assert validation.validate(read_model(write_model(case_model(kind)[0]))) is None
 
 
+@pytest.mark.slow
 @needs_shared
 def test_real_models_pass():
     paths = [*SHARED.glob("corpus/**/*.tflite"), *SHARED.glob("hard/*/model.tflite")]
