@@ -14,7 +14,7 @@ from calibrate.refine.clipping import clip_ranges
 from calibrate.refine.duplication import duplicate_channels
 from calibrate.refine.equalization import equalize_channels
 from calibrate.refine.outliers import separate_outliers
-from calibrate.refine.pooling import split_global_pools
+from calibrate.refine.pooling import refine_global_pools
 from calibrate.refine.rows import equalize_rows
 from calibrate.refine.selection import Goal, Selection, select
 from calibrate.refine.widening import widen
@@ -26,7 +26,7 @@ from qtools.formats import ModelSource
 
 REWRITES = (  # they add operators or weights, and measure the model again
     Step("equalization", separate_outliers),
-    Step("pooling", split_global_pools),
+    Step("pooling", refine_global_pools),
     Step(None, check_recipe),  # it may name what those make
     Step(None, save_statistics),  # the steps below need no more than these
 )

@@ -6,10 +6,12 @@ from functools import partial
 
 import numpy as np
 
+from calibrate.collect.logits import softmax_outputs
 from calibrate.collect.probe import Probe, expose
 from calibrate.collect.statistics import BINS, TAIL, Statistics
 from calibrate.context import Context
 from calibrate.data import Samples
+from calibrate.methods.logits import logit_range
 from calibrate.methods.ranges import Histogram, grid_step
 from calibrate.rules.rule import FLOAT, HUGE
 from calibrate.runtime.workers import Shard
@@ -52,7 +54,17 @@ def add_row_peaks(context: Context, model: Model, statistics: Statistics) -> Sta
         for rows in context.workers.map(start, indices, "Measuring softmax rows", in_order=probe.runnable.is_stream):
             for name, peak in rows:
                 lowest[name] = min(lowest.get(name, np.inf), peak)
-    return replace(statistics, lowest_row_peaks=lowest)
+    return replace(statistics, lowest_row_peaks=lowest, logit_ranges=_logit_ranges(context, model, statistics))
+
+
+def _logit_ranges(context: Context, model: Model, statistics: Statistics) -> dict[str, Range]:
+    found = {}
+    for op, logits in softmax_outputs(model, context.table).values():
+        values, width = statistics.logits.get(logits.name, np.empty(0)), op.input(0).shape[-1]
+        is_one_row = op.input(0).size == width and not values.size % width
+        if is_one_row and values.size >= TAIL * width and np.abs(values).max() < HUGE:
+            found[op.input(0).name] = logit_range(values.reshape(-1, width), 255)
+    return found
 
 
 def _lowest_to_expect(peaks: Array) -> float:

@@ -11,6 +11,7 @@ from qtools.dtypes import EVERYTHING, Array, Range
 
 BINS = 2048
 TAIL = 10
+_LEAST_SHARE, _PEAK_DEVIATIONS = 0.02, 8
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,9 @@ class Statistics:
     lowest_row_peaks: dict[str, float] = field(default_factory=dict)  # of softmax inputs: the least maximum of a row
     grids: dict[str, float] = field(default_factory=dict)  # of inputs whose values are all multiples of one step
     logits: dict[str, Array] = field(default_factory=dict)  # of a classifier: all samples' values, flat; never saved
+    logit_ranges: dict[str, Range] = field(default_factory=dict)  # of those: what serves an 8-bit softmax best
+    # [2, channels]: the outputs' error power for a unit of noise power in each channel, and the channel's variance
+    saliency: dict[str, Array] = field(default_factory=dict)
 
     @staticmethod
     def of_nothing(samples: Sequence[int]) -> "Statistics":
@@ -34,6 +38,19 @@ class Statistics:
     def channels(self) -> dict[str, Array]:
         """[2, channels]: lowest and highest."""
         return {name: np.stack([-peaks[0].max(0), peaks[1].max(0)]) for name, peaks in self.peaks.items()}
+
+    def felt(self, name: str, channels: int) -> Array:
+        """A tensor's `saliency`. Few samples measured that, so no channel counts for nothing. Where it was not
+        measured, every tensor counts by its relative error, and a channel's deviation follows from its peak."""
+        if (own := self.saliency.get(name)) is not None and own.shape[1] == channels:
+            return np.asarray(own + _LEAST_SHARE * own.mean(1, keepdims=True))
+        peaks = np.minimum(self.peaks.get(name, np.ones((1, 1, 1))).max((0, 1)), 1e15).astype(np.float64)
+        variances = (
+            np.square(peaks / _PEAK_DEVIATIONS)
+            if len(peaks) == channels
+            else np.full(channels, np.square(peaks.max() / _PEAK_DEVIATIONS))
+        )
+        return np.stack([np.full(channels, 1 / (variances.sum() + 1e-30)), variances])
 
     def within(self, bounds: Mapping[str, Range]) -> "Statistics":
         """As if the named tensors had been clipped."""
@@ -54,7 +71,8 @@ class Statistics:
         for column, name in enumerate(self.names):
             if name in peaks:
                 lows[:, column], highs[:, column] = -peaks[name][0].max(), peaks[name][1].max()
-        return replace(self, lows=lows, highs=highs, peaks=self.peaks | peaks)
+        saliency = {n: self.saliency[n] * [own**-2.0, own**2] for n, own in factors.items() if n in self.saliency}
+        return replace(self, lows=lows, highs=highs, peaks=self.peaks | peaks, saliency=self.saliency | saliency)
 
     def with_copy(self, source: str, name: str) -> "Statistics":
         """With one more tensor, which has the extremes of `source`."""

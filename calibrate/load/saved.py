@@ -68,6 +68,7 @@ def pack_statistics(statistics: Statistics, measured: Model, context: Context, r
         "histograms": {name: [h.low, h.high, h.zeros] for name, h in statistics.histograms.items()},
         "lowest_row_peaks": statistics.lowest_row_peaks,
         "grids": statistics.grids,
+        "logit_ranges": statistics.logit_ranges,
     }
     content = write_model(measured)
     if external_constants(content):
@@ -79,6 +80,7 @@ def pack_statistics(statistics: Statistics, measured: Model, context: Context, r
         "lows": statistics.lows,
         "highs": statistics.highs,
         **{f"peaks_{number[name]}": peaks for name, peaks in statistics.peaks.items()},
+        **{f"saliency_{number[name]}": own for name, own in statistics.saliency.items()},
         **{f"counts_{number[name]}": histogram.counts for name, histogram in statistics.histograms.items()},
     }
     file = io.BytesIO()
@@ -125,7 +127,15 @@ def _statistics(header: dict[str, Any], file: Any) -> Statistics:
         for name, (low, high, zeros) in header["histograms"].items()
     }
     rows, grids = ({name: float(x) for name, x in header[key].items()} for key in ("lowest_row_peaks", "grids"))
-    return Statistics(header["names"], samples, lows, highs, peaks, histograms, rows, grids)
+    logit_ranges = {name: (float(low), float(high)) for name, (low, high) in header.get("logit_ranges", {}).items()}
+    saliency = {
+        name: file[key].astype(np.float64).reshape(2, peaks[name].shape[2])
+        for name, n in number.items()
+        if (key := f"saliency_{n}") in file
+    }
+    if not all(np.isfinite(own).all() and (own >= 0).all() for own in saliency.values()):
+        raise ValueError
+    return Statistics(header["names"], samples, lows, highs, peaks, histograms, rows, grids, {}, logit_ranges, saliency)
 
 
 def _model(content: bytes) -> Model | None:

@@ -1,46 +1,121 @@
-"""Factors that bring each channel close to its tensor's full range."""
+"""Factors for channels that give the outputs the least rounding noise, from activations and weights together.
+
+A channel that is scaled up is rounded more finely, until it stretches its tensor's range. But the weights that read it
+shrink, and are rounded more coarsely. The sum of both noises is convex in the logarithms of the factors.
+"""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from qtools.dtypes import Array
 
-# A channel scaled all the way up crowds out the weights that read it, and has no room left for unseen samples.
-_STRENGTH, _LARGEST_FACTOR = 0.7, 1024
-_BALANCING_ROUNDS = 3
+_SOFTNESS = 16  # the norm that stands in for a maximum; it leaves the channels that matter less more room for outliers
+_WEIGHT_SOFTNESS = 8
+_COMPENSATED = 0.5  # what error compensation leaves of the weights' rounding noise
+_LARGEST_FACTOR = 1024
+_ROUNDS, _MOMENTUM, _LARGEST_STEP = 40, 0.6, 0.5
+_TINY = 1e-300
 
 
-def equalizing_factors(labels: Sequence[Array], reaches: Sequence[Array], capped: Sequence[bool]) -> Array:
-    """A factor for each label; label 0 keeps 1.
+@dataclass(frozen=True)
+class Activation:
+    labels: Array  # [channels]; those with one label share a factor, and label 0 keeps 1
+    reach: Array  # [2, channels]: below and above zero
+    saliency: Array  # [channels]
+    steps: int
+    is_capped: bool  # its range may not grow, nor may a channel that reaches the cap shrink
 
-    For each tensor: its channels' labels, their reach below and above zero [2, channels], and whether its range
-    may not grow. Where tensors share labels, as along a residual chain, one range may grow to let others fill.
-    """
-    every = np.concatenate(labels)
-    count = int(every.max()) + 1
-    may_grow = np.concatenate(
-        [np.full(len(own), not cap and own.all()) for own, cap in zip(labels, capped, strict=True)]
-    )
 
-    def rooms(factors: Array) -> Array:
-        scaled = [reach * factors[own] for own, reach in zip(labels, reaches, strict=True)]
-        with np.errstate(divide="ignore", invalid="ignore"):
-            room = np.concatenate([np.fmin.reduce(reach.max(1, keepdims=True) / reach) for reach in scaled])
-        return np.where(np.isnan(room), np.inf, room)
+@dataclass(frozen=True)
+class Weights:
+    inputs: Array  # the labels of the input's channels
+    outputs: Array
+    peaks: Array  # [groups, out, in]: the largest weight between two channels
+    variances: Array  # of the input's channels, times the taps that read each
+    saliency: Array  # of the output's channels
+    limit: int
+    per_channel: bool
 
-    def tightest(room: Array) -> Array:
-        least = np.full(count, np.inf)
-        np.minimum.at(least, every, room)
-        return least
 
-    def grown(factors: Array, by: Array) -> Array:
-        return np.where(np.isfinite(by) & (np.arange(count) > 0), factors * by, factors)
+def equalizing_factors(activations: Sequence[Activation], layers: Sequence[Weights]) -> Array:
+    """A factor for each label."""
+    noise = _ActivationNoise(activations)
+    count, labels = int(noise.labels.max()) + 1, noise.labels
+    lowest, highest = np.full((2, count), [[-np.log(_LARGEST_FACTOR)], [np.log(_LARGEST_FACTOR)]])
+    for own in (own for own in activations if own.is_capped):
+        room = (own.reach.max(1, keepdims=True) + _TINY) / (own.reach + _TINY)
+        np.minimum.at(highest, own.labels, np.log(np.where(own.reach > 0, room, _LARGEST_FACTOR).min(0)))
+        lowest[own.labels] = 0
+    is_free = np.bincount(labels, noise.reach.sum(0), count) > 0
+    is_free[0] = False
+    terms = [_WeightNoise(layer) for layer in layers]
+    logs, step = np.zeros((2, count))
+    for _ in range(_ROUNDS):
+        factors = np.exp(logs)
+        pulls = [noise.pulls(factors), *(pull for term in terms for pull in term.pulls(factors))]
+        who, up, down = (np.concatenate(part) for part in zip(*pulls, strict=True))
+        up, down = (np.bincount(who, part, count) + _TINY for part in (up, down))
+        step = _MOMENTUM * step + np.log(up / down) / (2 + _SOFTNESS)
+        moved = np.clip(logs + is_free * step.clip(-_LARGEST_STEP, _LARGEST_STEP), lowest, highest)
+        step, logs = moved - logs, moved
+    return np.asarray(np.exp(logs))
 
-    factors = np.ones(count)
-    for _ in range(_BALANCING_ROUNDS):
-        room = rooms(factors)
-        fullness = np.bincount(every, room**-2.0, count) / np.maximum(np.bincount(every, np.isfinite(room), count), 1)
-        with np.errstate(divide="ignore"):
-            factors = grown(factors, np.minimum(fullness**-0.5, tightest(np.where(may_grow, np.inf, room))))
-    return np.asarray(np.minimum(grown(factors, tightest(rooms(factors))) ** _STRENGTH, _LARGEST_FACTOR))
+
+_Pulls = tuple[Array, Array, Array]  # labels, and how much the noise falls and how much it rises with their factors
+
+
+class _ActivationNoise:
+    def __init__(self, activations: Sequence[Activation]) -> None:
+        widths = [len(own.labels) for own in activations]
+        self.starts, self.owner = np.cumsum([0, *widths[:-1]]), np.repeat(np.arange(len(widths)), widths)
+        self.labels = np.concatenate([own.labels for own in activations])
+        self.reach = np.concatenate([own.reach for own in activations], axis=1)
+        self.saliency = np.concatenate([own.saliency / (12 * own.steps**2) for own in activations])
+        self.is_capped = np.repeat([own.is_capped for own in activations], widths)
+
+    def _each(self, merge: np.ufunc, values: Array) -> Array:
+        return np.asarray(merge.reduceat(values, self.starts, axis=-1)[..., self.owner])
+
+    def pulls(self, factors: Array) -> _Pulls:
+        own = factors[self.labels]
+        reach = self.reach * own
+        ends = self._each(np.maximum, reach) + _TINY
+        shares = (reach / ends) ** _SOFTNESS
+        shares /= self._each(np.add, shares) + _TINY
+        noise = self.saliency / own**2 * ends.sum(0) ** 2
+        down = self._each(np.add, noise) * (shares * ends).sum(0) / ends.sum(0) * ~self.is_capped
+        return self.labels, noise, down
+
+
+class _WeightNoise:
+    def __init__(self, layer: Weights) -> None:
+        self.layer, groups = layer, len(layer.peaks)
+        self.largest = layer.peaks.max(-1).astype(np.float64) + 1e-30
+        self.powers = np.asarray(layer.peaks / self.largest[..., None].astype(np.float32), np.float32)
+        for _ in range(3):
+            np.square(self.powers, out=self.powers)
+            self.powers[self.powers < 1e-15] = 0  # subnormal numbers are slow
+        self.inputs, self.outputs = layer.inputs.reshape(groups, -1), layer.outputs.reshape(groups, -1)
+        self.saliency = layer.saliency.reshape(groups, -1) * _COMPENSATED / (12 * layer.limit**2)
+
+    def pulls(self, factors: Array) -> list[_Pulls]:
+        before, after = factors[self.inputs], factors[self.outputs]
+        least = before.min(1, keepdims=True)
+        shrunk = np.maximum((least / before) ** _WEIGHT_SOFTNESS, 1e-20).astype(np.float32)
+        sums = (self.powers @ shrunk[..., None])[..., 0].astype(np.float64) + 1e-30
+        peaks = self.largest * sums ** (1 / _WEIGHT_SOFTNESS) / least * after
+        variances = self.layer.variances.reshape(before.shape) * before**2
+        total = variances.sum(1, keepdims=True) + _TINY
+        noise = self.saliency / after**2 * total * (peaks if self.layer.per_channel else peaks.max()) ** 2
+        by_row, pulls = noise, []
+        if not self.layer.per_channel:
+            by_row = (peaks / peaks.max()) ** _WEIGHT_SOFTNESS
+            by_row *= noise.sum() / by_row.sum()
+            pulls.append((self.outputs.ravel(), noise.ravel(), by_row.ravel()))
+        through = by_row / sums
+        scale = through.max() + _TINY
+        up = ((through / scale).astype(np.float32)[:, None] @ self.powers)[:, 0].astype(np.float64) * shrunk * scale
+        down = noise.sum(1, keepdims=True) * variances / total
+        return [*pulls, (self.inputs.ravel(), up.ravel(), down.ravel())]

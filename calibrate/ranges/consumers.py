@@ -110,6 +110,8 @@ class Consumers:
             INT16,
         ):  # its result resolves what an integer one would not, and a LOG after it may need that
             return _UNLIMITED
+        if rule.normalizes_rows and precision == self.precision == INT8 and tensor.name in self.statistics.logit_ranges:
+            return _distances(self.statistics.logit_ranges[tensor.name])
         if rule.normalizes_rows and tensor.name in self.statistics.lowest_row_peaks:
             # Together, a row's entries this far below its largest hold less than half a step of probability.
             depth = math.log(tensor.shape[-1] * (2 ** BITS[precision] - 1) * 2) / (op.options.get("beta") or 1)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from calibrate.candidate import Candidate
 from calibrate.collect import collect
 from calibrate.collect.details import add_grids, add_histograms, add_row_peaks
+from calibrate.collect.saliency import add_saliency
 from calibrate.collect.statistics import Statistics
 from calibrate.context import Context
 from calibrate.dialects import dialect_of
@@ -51,7 +52,9 @@ def measure(context: Context, model: Model) -> Statistics:
         return Statistics.of_nothing(context.fitted)
     in_full = bool(context.options.save_statistics or context.options.steps & {"clipping", "equalization"})
     statistics = collect(context, model, channels=in_full)
-    return add_grids(context, add_row_peaks(context, model, statistics)) if in_full else statistics
+    if not in_full:
+        return statistics
+    return add_grids(context, add_row_peaks(context, model, add_saliency(context, model, statistics)))
 
 
 def check_recipe(candidate: Candidate) -> Candidate:

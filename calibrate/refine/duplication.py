@@ -43,7 +43,7 @@ def _fill_dead_channels(
 ) -> tuple[Statistics, int]:
     """In place, in each run of a full layer, a depthwise one and a full one. Also returns the number of copies."""
     shared, ranges = {op for op, own in weight_sets(model, table).items() if own.is_shared}, statistics.ranges()
-    peaks, count = dict(statistics.peaks), 0
+    peaks, saliency, count = dict(statistics.peaks), dict(statistics.saliency), 0
     for graph in model.graphs:
         readers = graph.consumers()
         for op in graph.ops:
@@ -59,9 +59,9 @@ def _fill_dead_channels(
                 and _is_separable(block)
                 and (source := block[0][0].input(block[0][1].data).name) in ranges
             ):
-                count += _fill(block, ranges[source], peaks)
+                count += _fill(block, ranges[source], peaks, saliency)
     name_uniquely(model)
-    return replace(statistics, peaks=peaks), count
+    return replace(statistics, peaks=peaks, saliency=saliency), count
 
 
 def _is_separable(block: list[_Stage]) -> bool:
@@ -76,19 +76,21 @@ def _is_separable(block: list[_Stage]) -> bool:
     )
 
 
-def _fill(block: list[_Stage], limits: tuple[float, float], peaks: dict[str, Array]) -> int:
+def _fill(block: list[_Stage], limits: tuple[float, float], peaks: dict[str, Array], saliency: dict[str, Array]) -> int:
     (first, first_bias), (middle, middle_bias), (last, _) = (real_weights(*stage) for stage in block)
     names = [op.outputs[0].name for op, _ in block]
     low, high = _INPUT_MARGIN * min(limits[0], 0), _INPUT_MARGIN * max(limits[1], 0)
     most = first_bias[0] + np.maximum(first[0] * low, first[0] * high).sum(1)
     is_dead = (most <= 0) & (middle_bias[:, 0] <= 0)
-    if not is_dead.any() or any(peaks[name].shape[2] != len(is_dead) for name in names[:2]):
+    if not is_dead.any() or any(saliency.get(name, np.empty(0)).shape != (2, len(is_dead)) for name in names[:2]):
         return 0
     steps = [float(peaks[name].max()) / 255 for name in names[:2]]
     taps = last.reshape(last.shape[1], -1, len(is_dead))
-    reach = np.maximum(peaks[names[2]].max((0, 1)), peaks[names[2]].max() / 16 + 1e-30)
-    heard = (np.square(taps).sum(1) / reach[:, None] ** 2).sum(0) * (peaks[names[0]][1].max(0) > 0) * ~is_dead
-    sources = _assign(heard * np.square(middle[:, 0]).sum(1) * steps[0] ** 2, heard * steps[1] ** 2, is_dead)
+    # Equalization will bring each channel near the full range, so its step is a share of its own peak.
+    first_error, second_error = (
+        saliency[name][0] * np.square(peaks[name].max((0, 1))) * ~is_dead for name in names[:2]
+    )
+    sources = _assign(first_error, second_error, is_dead)
     copies = np.bincount(sources, minlength=len(sources))[sources]
     if (copies == 1).all():
         return 0
@@ -97,6 +99,8 @@ def _fill(block: list[_Stage], limits: tuple[float, float], peaks: dict[str, Arr
     _set(block[1], middle[sources], middle_bias[sources])
     _set(block[2], taps[..., sources] / copies, None)
     peaks.update({name: peaks[name][..., sources] for name in names[:2]})
+    for name, power in zip(names[:2], (3, 2), strict=True):
+        saliency[name] = saliency[name][:, sources] / [copies**power, np.ones(len(copies))]
     return int(np.count_nonzero(sources != np.arange(len(sources))))
 
 

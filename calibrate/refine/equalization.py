@@ -1,6 +1,6 @@
 """Cross-layer equalization: scale each channel to fill its tensor's range, and undo that in the weights after."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -8,10 +8,10 @@ import numpy as np
 from calibrate.candidate import Candidate
 from calibrate.collect import collect
 from calibrate.collect.statistics import Statistics
-from calibrate.methods.equalization import equalizing_factors
+from calibrate.methods.equalization import Activation, Weights, equalizing_factors
 from calibrate.ranges.consumers import Consumers
 from calibrate.refine.channels import label_channels
-from calibrate.rules.rule import FLOAT, INT8, Table
+from calibrate.rules.rule import FLOAT, INT8
 from calibrate.rules.weight_sets import WeightSet, weight_sets
 from qtools import dtypes
 from qtools.dtypes import Array
@@ -23,7 +23,7 @@ def equalize_channels(candidate: Candidate) -> Candidate:
     if not can_rescale(candidate):
         return candidate
     model = candidate.model.copy()
-    factors = equalize(model, candidate.context.table, candidate.statistics, candidate.frozen)
+    factors = equalize(model, candidate)
     return with_rescaled(candidate, model, candidate.statistics, factors) if factors else candidate
 
 
@@ -49,11 +49,12 @@ def _needs_measuring(candidate: Candidate) -> bool:
     return bool(candidate.ranges.methods) or "clipping" not in candidate.context.options.steps
 
 
-def equalize(model: Model, table: Table, statistics: Statistics, frozen: Collection[str]) -> dict[str, Array]:
-    """In place. Returns the factors, by tensor name, of the tensors that changed.
+def equalize(model: Model, candidate: Candidate) -> dict[str, Array]:
+    """In place, on a copy of the candidate's model. Returns the factors, by tensor name, of the tensors that changed.
 
     A channel that ends in a clamp such as ReLU6 is scaled only so far that its calibration values stay under it.
     """
+    table, statistics, frozen = candidate.context.table, candidate.statistics, candidate.frozen
     consumers = Consumers(model, table, statistics, INT8)
     widths = {
         tensor: width
@@ -68,12 +69,7 @@ def equalize(model: Model, table: Table, statistics: Statistics, frozen: Collect
     labels = {tensor: own for tensor, own in labels.items() if own.any()}
     if not labels:
         return {}
-    capped = [tensor in consumers.clamped for tensor in labels]
-    reaches = [
-        np.maximum(consumers.bounds(tensor, jointly=False), consumers.tails[tensor].peak * cap)
-        for tensor, cap in zip(labels, capped, strict=True)
-    ]
-    by_label = equalizing_factors(list(labels.values()), reaches, capped).astype(np.float32)
+    by_label = equalizing_factors(*_noise_sources(model, candidate, consumers, labels)).astype(np.float32)
     factors = {tensor: by_label[own] for tensor, own in labels.items() if (by_label[own] != 1).any()}
     for weights in dict.fromkeys(weight_sets(model, table).values()):
         scale_layers(weights, factors)
@@ -82,6 +78,39 @@ def equalize(model: Model, table: Table, statistics: Statistics, frozen: Collect
             _scale_constants(op, table.rules[op.kind].channels(op) or {}, factors[op.outputs[0]])
     name_uniquely(model)
     return {tensor.name: own for tensor, own in factors.items()}
+
+
+def _noise_sources(
+    model: Model, candidate: Candidate, consumers: Consumers, labels: Mapping[Tensor, Array]
+) -> tuple[list[Activation], list[Weights]]:
+    plan, statistics = candidate.plan, candidate.statistics
+    types = {tensor.name: encoding.dtype for tensor, encoding in plan.made_as.items()}
+    activations, layers = [], []
+    for tensor, own in labels.items():
+        is_capped, steps = tensor in consumers.clamped, 2 ** dtypes.BITS[types.get(tensor.name, FLOAT)] - 1
+        reach = np.maximum(consumers.bounds(tensor, jointly=False), consumers.tails[tensor].peak * is_capped)
+        activations.append(
+            Activation(own, reach, statistics.felt(tensor.name, len(own))[0], min(steps, 65535), is_capped)
+        )
+    for op, source in zip(model.ops(), candidate.model.ops(), strict=True):
+        if (layer := plan.table.layer(op)) and plan.is_integer(source):
+            data, result, weights = op.input(layer.data), op.outputs[0], op.input(layer.weights)
+            inputs, outputs = layer.input_channels(weights.shape), weights.shape[layer.out_axis]
+            is_invariant = plan.per_channel(source) and (data not in labels or layer.groups == inputs)
+            if not is_invariant and (data in labels or result in labels):
+                by_tap = np.abs(layer.matrix(weights.values)).reshape(
+                    layer.groups, outputs // layer.groups, -1, inputs // layer.groups
+                )
+                before, after = (
+                    labels.get(t, np.zeros(width, int)) for t, width in ((data, inputs), (result, outputs))
+                )
+                variances = statistics.felt(data.name, inputs)[1] * by_tap.shape[2]
+                limit = dtypes.integer_limits(plan.weight_type(source))[1]
+                saliency = statistics.felt(result.name, outputs)[0]
+                layers.append(
+                    Weights(before, after, by_tap.max(2), variances, saliency, limit, plan.per_channel(source))
+                )
+    return activations, layers
 
 
 def scale_layers(weights: WeightSet, factors: Mapping[Tensor, Array]) -> None:

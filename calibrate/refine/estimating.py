@@ -12,7 +12,7 @@ from calibrate.methods.estimation import Estimate, from_outputs, through_softmax
 from calibrate.plan import FLOATING
 from calibrate.runtime import RuntimeFailure
 from calibrate.runtime.reference import Measurement, Reference, decibels, output_labels, run_model
-from qtools.dtypes import Array
+from qtools.dtypes import EVERYTHING, Array
 from qtools.formats import read_model
 from qtools.graph.encoding import encoded_range
 
@@ -64,10 +64,13 @@ def judge_on(candidate: Candidate, reference: Reference) -> Judgement:
             continue
         wanted, given = np.log(np.maximum(np.nan_to_num(exact), _LEAST_PROBABILITY)), np.array(got)
         before, after = (candidate.plan.made_as.get(tensor, FLOATING) for tensor in (logits, op.outputs[0]))
-        lowest = (
-            encoded_range(before.quantization, before.dtype)[0] + before.scale / 2 if before.quantization else -np.inf
+        low, high = encoded_range(before.quantization, before.dtype) if before.quantization else EVERYTHING
+        # What clipping does to the probabilities is measured; it says nothing of the steady noise.
+        counts = (
+            (given > low + before.scale / 2)
+            & (given < high - before.scale / 2)
+            & (np.array(exact) > _LEAST_PROBABILITY)
         )
-        counts = (given > lowest) & (np.array(exact) > _LEAST_PROBABILITY)  # a logit below the range no longer does
         errors = np.where(counts, given - wanted, np.nan)
         carried = through_softmax(
             measured.powers[label], wanted, errors, others.reshape(-1, width), after.scale, calibrated

@@ -1,8 +1,9 @@
-"""A global AVERAGE_POOL_2D before a layer averages parts of its input, and the layer's weights finish the average.
+"""Take the coarse rounding out of a global AVERAGE_POOL_2D.
 
 The kernel must round its result as coarsely as its input, though a mean is far smaller than the values that it is
-taken of. In a ResNet that one rounding loses more than all the others together. The errors of n parts average
-out, for n times the weights in that one layer.
+taken of. In a ResNet that one rounding loses more than all the others together. A MEAN has a range of its own. Where
+that is slow or missing, the pool averages parts of its input and the next layer's weights finish the average: the
+errors of n parts average out, for n times the weights in that one layer.
 """
 
 import numpy as np
@@ -18,11 +19,29 @@ _GROWTH = {"default": 0.04, "max": 0.16}  # of the model's weights
 _LARGEST_SHARE_OF_POSITIONS = 0.25  # smaller windows gain little: the input's own rounding takes over
 
 
-def split_global_pools(candidate: Candidate) -> Candidate:
-    context, notes = candidate.context, []
+def refine_global_pools(candidate: Candidate) -> Candidate:
+    context = candidate.context
     if context.options.statistics or not any(map(_is_global_pool, candidate.model.ops())):
         return candidate
-    model = candidate.model.copy()
+    if context.format == "tflite" and not context.target.is_micro:
+        means = _as_means(candidate)
+        if len(means.choices.unmatched) <= len(candidate.choices.unmatched):  # a recipe may name the pool by its type
+            return means
+    return _as_parts(candidate)
+
+
+def _as_means(candidate: Candidate) -> Candidate:
+    model, notes = candidate.model.copy(), []
+    for pool in filter(_is_global_pool, model.ops()):
+        pool.kind, pool.options, pool.options_type = "MEAN", {"keep_dims": True}, None
+        pool.inputs.append(Tensor.constant(f"{pool.outputs[0].name}/axes", [1, 2], "int32"))
+        notes.append(f"AVERAGE_POOL_2D {pool.outputs[0].name!r} became a MEAN, whose result has a range of its own.")
+    name_uniquely(model)
+    return candidate.with_model(model, candidate.statistics, notes)
+
+
+def _as_parts(candidate: Candidate) -> Candidate:
+    context, model, notes = candidate.context, candidate.model.copy(), []
     sets = weight_sets(model, context.table)
     allowance = sum(own.weights.size for own in set(sets.values()) if own.layers) * _GROWTH[context.options.effort]
     for graph in model.graphs:

@@ -11,8 +11,8 @@ from calibrate.collect.probe import expose
 from calibrate.data import Sample, Samples
 from calibrate.refine.pooling import split_pools_like
 from calibrate.report.pairing import Pair, Pairing, pair_up
-from calibrate.report.work import Work
 from calibrate.rules.rule import Table
+from calibrate.rules.work import Work
 from calibrate.runtime.runnable import Episode, Runnable
 from calibrate.runtime.workers import Shard, Workers
 from calibrate.targets import target_for

@@ -121,6 +121,8 @@ class Rule:
     rounds: float | None = None  # it has no kernel, and is written as an ADD of this into a result whose scale is 1
     clamps: bool = False  # it is the identity within `useful_input`
     normalizes_rows: bool = False  # softmax: only distances from each row's largest value count
+    # Of an elementwise operator that neither `adds` nor `clamps`; see rules/slopes.py
+    slopes: Callable[[Sequence[Array], Array], Sequence[Array | float]] | None = None
     # If scaling a channel of the inputs scales the output's alike: for each data input, the output channel that
     # each of its channels becomes, or the reverse, as two index arrays (input's, output's).
     channels: Callable[[Op], Mapping[int, tuple[Array, Array]] | None] = lambda op: None

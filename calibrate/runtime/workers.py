@@ -45,14 +45,20 @@ class Workers:
         return replace(self, jobs=min(self.jobs, max(_PACKED_WEIGHTS // max(weights, 1), 1)))
 
     def map(
-        self, start: Callable[[], Callable[[Shard], R]], indices: Shard, label: str, *, in_order: bool = False
+        self,
+        start: Callable[[], Callable[[Shard], R]],
+        indices: Shard,
+        label: str,
+        *,
+        in_order: bool = False,
+        smallest: int = _SMALLEST_SHARD,
     ) -> Iterator[R]:
         """Yield a task's result for each run of `indices`, in order. The runs depend on `indices` alone.
 
         `start` is picklable; each worker calls it to get the task, so that is where a session is opened.
         With `in_order`, one task sees every run.
         """
-        size = min(max(-(-len(indices) // _MOST_SHARDS), _SMALLEST_SHARD), _LARGEST_SHARD)
+        size = min(max(-(-len(indices) // _MOST_SHARDS), smallest), _LARGEST_SHARD)
         shards = [indices[first : first + size] for first in range(0, len(indices), size)]
         with self.bar(label, len(indices)) as advance:
             if self.executor and not in_order and not self.losses:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from calibrate.rules import slopes
 from calibrate.rules.onnx import channels, layers
 from calibrate.rules.onnx.packing import packs
 from calibrate.rules.rule import BLOCKS, DYNAMIC, INT8, FloatKernels, Rule, Scales, Table
@@ -55,11 +56,11 @@ RULES: dict[str, Rule] = {
     # Arithmetic
     "MatMul": _row(data=None, refuses=lambda op: OUTLIER_CHANNELS if op.extra.get("doc") == OUTLIER_CHANNELS else None),
     "Add": _row(data=None, adds=True, channels=channels.every_input),
-    "Mul": _row(data=None, channels=channels.one_factor),
+    "Mul": _row(data=None, channels=channels.one_factor, slopes=slopes.product),
     "AveragePool": _row(refuses=_refuses_average_pool, channels=channels.first_input),
     "GlobalAveragePool": _row(channels=channels.first_input),
-    "LeakyRelu": _row(channels=channels.first_input),
-    "Sigmoid": _row(useful_input=(-6.4, 6.4)),
+    "LeakyRelu": _row(slopes=slopes.rectifier, channels=channels.first_input),
+    "Sigmoid": _row(useful_input=(-6.4, 6.4), slopes=slopes.logistic),
     "Softmax": _row(fixed=_PROBABILITY, normalizes_rows=True),
     # Real values in, indices out
     "ArgMax": _row(),

@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
+from calibrate.rules import slopes
 from calibrate.rules.layer import Layer
 from calibrate.rules.rule import (
     ABORTS,
@@ -146,8 +147,10 @@ RULES: dict[str, Rule] = {
     # A fixed output encoding
     "SOFTMAX": _softmax(3, _PROBABILITY, normalizes_rows=True, limits=_SOFTMAX_LIMITS, coarsest_int16_input=6.0),
     "LOG_SOFTMAX": _softmax(None, {INT8: (1 / 16, 127)}),
-    "LOGISTIC": _row(2, 3, fixed=_PROBABILITY, useful_input=(-6.4, 6.4), **_SIGMOID),
-    "TANH": _row(2, 3, fixed={INT8: (1 / 128, 0), INT16: (2**-15, 0)}, useful_input=(-3.2, 3.2), **_SIGMOID),
+    "LOGISTIC": _row(2, 3, fixed=_PROBABILITY, useful_input=(-6.4, 6.4), slopes=slopes.logistic, **_SIGMOID),
+    "TANH": _row(
+        2, 3, fixed={INT8: (1 / 128, 0), INT16: (2**-15, 0)}, useful_input=(-3.2, 3.2), slopes=slopes.tanh, **_SIGMOID
+    ),
     "L2_NORMALIZATION": _row(2, None, fixed={INT8: (1 / 128, 0)}, limits=(_RANK_4, _NOT_FUSED)),
     # Arithmetic
     "ADD": _sum(3, ABORTS, adds=True),
@@ -160,6 +163,7 @@ RULES: dict[str, Rule] = {
         special_version=_product_version,
         ratio=Ratio("s1 * s2 / s_out", math.prod, {INT8: 2**15, "uint8": 2**15, INT16: 2}, SILENT),
         channels=channels.first_factor,
+        slopes=slopes.product,
         **_FUSING,
     ),
     "DIV": _row(
@@ -186,7 +190,9 @@ RULES: dict[str, Rule] = {
         floor=_DOT_PRODUCT,
         symmetric_inputs=(1,),
     ),
-    "PRELU": _row(1, 1, data=None, floor=_RESCALE, int8_inputs=(1,), channels=channels.first_input),
+    "PRELU": _row(
+        1, 1, data=None, floor=_RESCALE, int8_inputs=(1,), channels=channels.first_input, slopes=slopes.rectifier
+    ),
     "MEAN": _row(2, 3, limits=(_FEW_TERMS,), floor=_RESCALE, channels=channels.reduced),
     "SUM": _row(2, 1, limits=(_FEW_TERMS,), floor=_RESCALE, channels=channels.reduced),
     "REDUCE_PROD": _row(2, 2),
@@ -195,16 +201,17 @@ RULES: dict[str, Rule] = {
     "RELU6": _clamp(2, 3, 0, 6),
     "RELU_N1_TO_1": _clamp(1, None, -1, 1),
     "RELU_0_TO_1": _clamp(1, None, 0, 1),
-    "LEAKY_RELU": _row(1, 2, floor=_RESCALE, channels=channels.first_input),
+    "LEAKY_RELU": _row(1, 2, floor=_RESCALE, slopes=slopes.rectifier, channels=channels.first_input),
     "HARD_SWISH": _row(
         1,
         None,
         floor=_RESCALE,
         useful_input=(-3, INF),
+        slopes=slopes.hard_swish,
         ratio=Ratio("s_in / s_out", max, {INT8: 128, "uint8": 128}, REJECTED),
     ),
-    "ELU": _row(1, None, useful_input=(-6.4, INF)),
-    "GELU": _row(2, 1, useful_input=(-3.6, INF)),
+    "ELU": _row(1, None, useful_input=(-6.4, INF), slopes=slopes.rectifier),
+    "GELU": _row(2, 1, useful_input=(-3.6, INF), slopes=slopes.rectifier),
     "ABS": _row(2, 3, floor=_RESCALE, channels=channels.first_input),
     "EXP": _row(2, 2),
     "LOG": _row(2, 2, nonzero_input=0, nonnegative_input=0),

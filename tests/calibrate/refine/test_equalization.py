@@ -54,7 +54,7 @@ LONE = {"relu": lambda b, x, h: b.op("RELU", [h]), "relu6": lambda b, x, h: b.op
 def equalized(content, data):
     baseline = make_baseline(load(content, data, Options(jobs=1)))
     model, context = baseline.model.copy(), baseline.context
-    factors = equalize(model, context.table, baseline.statistics, ())
+    factors = equalize(model, baseline)
     return write_model(model), factors, {"x": data["x"][context.fitted]}
 
 

@@ -8,7 +8,7 @@ from calibrate.load import load
 from calibrate.options import Options
 from calibrate.refine.baseline import make_baseline
 from calibrate.refine.duplication import duplicate_channels
-from calibrate.refine.pooling import split_global_pools
+from calibrate.refine.pooling import refine_global_pools
 from qtools.formats import write_model
 from qtools.graph import Activation
 from tests.calibrate.report.support import spoiled
@@ -36,7 +36,7 @@ def pooled_net(head):
 def test_a_split_pool_computes_the_same_and_rounds_better(head, always_refined):
     b, content = pooled_net(head)
     data, unseen = b.samples(64), b.samples(64)
-    model = after(split_global_pools, content, data)
+    model = after(refine_global_pools, content, data)
     assert next(op for op in model.ops() if op.kind == "AVERAGE_POOL_2D").outputs[0].shape == (1, 2, 2, 16)
     assert worst_sqnr(content, write_model(model), unseen) > 100
     split, whole = (calibrate(content, data, skip=skip).model for skip in ((), ["pooling"]))
