@@ -7,6 +7,7 @@ from calibrate.data import Samples
 from calibrate.options import Options
 from calibrate.recipe import Recipe
 from calibrate.rules.rule import FLOAT, Table
+from calibrate.rules.work import Work
 from calibrate.runtime.reference import Reference
 from calibrate.runtime.runnable import Runnable
 from calibrate.runtime.workers import Shard, Workers
@@ -63,6 +64,12 @@ class Context:
     def runtime_for(self, model: Model) -> str | None:
         """What judges a result: the target's own runtime, which reaches only the first signature."""
         return self.target.runtime if len(model.entry_points()) == 1 else None
+
+    def affordable(self, model: Model, indices: Shard, seconds: float, fewest: int) -> list[int]:
+        """As many of the indices as the model runs in about that time. A stream cannot skip any."""
+        if self.runnable(model).is_stream:
+            return list(indices)
+        return sorted(self.spread(indices, Work.of(model, self.table).samples_in(seconds, fewest, len(indices))))
 
     def spread(self, indices: Shard, count: int) -> list[int]:
         """Up to `count` of the indices for each signature, evenly spaced."""

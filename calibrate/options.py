@@ -91,6 +91,7 @@ class Options:
     statistics: PathLike | None = None
     save_statistics: PathLike | None = None
     record_only: bool = False
+    checkpoint: PathLike | None = None
     jobs: int | None = None
     executor: Executor | None = None
     progress: bool = False

@@ -31,6 +31,14 @@ def check_writable(path: PathLike, inputs: Iterable[object] = ()) -> None:
         raise _cannot_write(target, error) from None
 
 
+def make_folder(path: PathLike) -> None:
+    try:
+        Path(path).mkdir(exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot make the folder {path}: {error.strerror}. Give another name.") from None
+    check_writable(Path(path, "trial"))
+
+
 def write_atomically(
     path: PathLike, content: bytes | str | Iterator[memoryview], inputs: Iterable[object] = ()
 ) -> None:

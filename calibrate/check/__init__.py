@@ -93,7 +93,7 @@ def load(content: bytes, target: str) -> tuple[list[Finding], list[str]]:
     workers = Workers(1)
     try:
         if not TARGETS[target].is_micro:
-            return [], list(workers.stream(partial(_load_on_litert, content), 1, "Loading"))
+            return [], list(workers.stream(partial(_load_on_litert, content), [1], "Loading"))
         verified = TARGETS[target].verify(content, workers)
     except QtoolsError as failure:
         if isinstance(failure, RuntimeCrash):

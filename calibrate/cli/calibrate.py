@@ -82,6 +82,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--save-statistics", type=Path, metavar="FILE.npz", help="also write what was measured")
     add("--statistics", type=Path, metavar="FILE.npz", help="use saved statistics; DATA is then optional")
     add("--record-only", action="store_true", help="write the float model with each tensor's min and max")
+    add(
+        "--checkpoint", type=Path, metavar="FOLDER", help="keep each fitted layer there, to go on after an interruption"
+    )
     add_data_flags(parser)
 
 

@@ -46,8 +46,9 @@ def format_summary(summary: dict[str, Any]) -> str:
             f"Calibrated on {counted(samples['calibrated'], 'sample')}, measured on {samples['measured']} {kind}."
         )
     if both := summary["refinement"]:
+        rough = f", from {counted(both['plain_samples'], 'sample')}," if "plain_samples" in both else ""
         lines.append(
-            f"The baseline gives {both['plain_sqnr_db']:.1f} dB and the refined model "
+            f"The baseline{rough} gives {both['plain_sqnr_db']:.1f} dB and the refined model "
             f"{both['refined_sqnr_db']:.1f} dB; "
             f"the {'baseline' if both['kept'] == 'plain' else 'refined one'} was kept."
         )

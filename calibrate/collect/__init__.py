@@ -12,14 +12,18 @@ from calibrate.collect.recurrent import inner_ranges
 from calibrate.collect.statistics import Statistics
 from calibrate.context import Context
 from calibrate.rules.rule import Table
+from calibrate.runtime.workers import Shard
 from qtools.dtypes import Range
 from qtools.graph import Model
 
 
-def observed_ranges(context: Context, model: Model, names: Collection[str]) -> dict[str, Range]:
+def observed_ranges(
+    context: Context, model: Model, names: Collection[str], indices: Shard | None = None
+) -> dict[str, Range]:
     """Min and max of the named tensors, for rewrites that depend on their size. One sample can make the difference."""
+    indices = context.sound if indices is None else indices
     return collect_extremes(
-        context.runnable(model), context.table, context.samples, context.sound, context.workers, names=names
+        context.runnable(model), context.table, context.samples, indices, context.workers, names=names
     ).ranges()
 
 

@@ -18,7 +18,7 @@ from calibrate.runtime.workers import Shard
 from qtools.dtypes import Array, Range
 from qtools.graph import Model
 
-_ROW_SAMPLES, _GRID_SAMPLES = 48, 4
+_ROW_SAMPLES, _ROW_SECONDS, _GRID_SAMPLES = 48, 3.0, 4
 _TAIL_LENGTHS, _LOGITS_READ = 2, 1 << 27
 _VALUES_COUNTED = 1 << 22  # of one tensor over all samples; a larger one is sampled evenly
 
@@ -51,6 +51,7 @@ def add_row_peaks(context: Context, model: Model, statistics: Statistics) -> Sta
         size = sum(tensor.size for tensor in logits if tensor.name in others)
         count = min(max(_LOGITS_READ // size, _GRID_SAMPLES), _ROW_SAMPLES)
         start, indices = partial(_start_rows, probe, context.samples), context.spread(context.fitted, count)
+        indices = context.affordable(model, indices, _ROW_SECONDS, _GRID_SAMPLES)
         for rows in context.workers.map(start, indices, "Measuring softmax rows", in_order=probe.runnable.is_stream):
             for name, peak in rows:
                 lowest[name] = min(lowest.get(name, np.inf), peak)

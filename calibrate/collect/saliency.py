@@ -14,6 +14,7 @@ from calibrate.context import Context
 from calibrate.data import Samples
 from calibrate.rules.rule import Table
 from calibrate.rules.work import Work
+from calibrate.runtime.crew import one_blas_thread
 from calibrate.runtime.workers import Shard
 from qtools.dtypes import Array
 from qtools.graph import Model
@@ -55,8 +56,6 @@ def add_saliency(context: Context, model: Model, statistics: Statistics) -> Stat
 def _start(
     probe: Probe, table: Table, samples: Samples, ends: set[str], logits: dict[str, str]
 ) -> Callable[[Shard], list[tuple[str, Array]]]:
-    from threadpoolctl import threadpool_limits
-
     runner = probe.runnable.open()
 
     def measure(shard: Shard) -> list[tuple[str, Array]]:
@@ -78,7 +77,7 @@ def _start(
                 source = named.get(logits.get(tensor.name, tensor.name))
                 if source is not None:
                     seeds[source] = _seed(values[source], tensor.name in logits, rng)
-            with threadpool_limits(1), np.errstate(all="ignore"):
+            with one_blas_thread(), np.errstate(all="ignore"):
                 for tensor, gradient in backpropagate(graph, table, values, seeds, rng):
                     if gradient.ndim:
                         axis, width = (

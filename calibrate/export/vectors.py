@@ -27,7 +27,7 @@ def record(content: bytes, samples: Samples, every_operator: bool) -> Recording:
     if not (indices := [index for index in range(len(samples)) if samples.graph_of(index) == 0]):
         raise InputError("The data has no sample for the first signature, which is all that TFLite Micro runs.")
     job = partial(_run, content, samples, indices, every_operator)
-    rows = list(Workers(1).stream(job, len(indices), "Running on TFLite Micro"))
+    rows = list(Workers(1).stream(job, [1] * len(indices), "Running on TFLite Micro"))
     return {position: np.stack([row[position] for row in rows]) for position in rows[0]}
 
 

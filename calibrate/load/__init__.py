@@ -25,7 +25,7 @@ from calibrate.runtime.reference import Reference
 from calibrate.runtime.workers import Workers, available_cores
 from calibrate.targets import target_for
 from qtools.errors import InputError
-from qtools.files import check_writable
+from qtools.files import check_writable, make_folder
 from qtools.formats import ModelSource, data_files, read_model
 from qtools.graph import Model
 from qtools.graph.edit import name_uniquely, share_equal_constants
@@ -93,6 +93,8 @@ def load(source: ModelSource, data: DataSource | None, options: Options) -> Load
     paths = [path for path in paths if isinstance(path, str | os.PathLike)]
     if options.save_statistics:
         check_writable(options.save_statistics, paths)
+    if options.checkpoint:
+        make_folder(options.checkpoint)
     original = read_model(source)
     validate(original)
     format, dialect = original.format, dialect_of(original.format)

@@ -4,19 +4,31 @@ One routine serves every kind of layer. Weights are in units of their scale and 
 numbers are moderate whatever the model's ranges are.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import combinations_with_replacement
+from typing import Any
 
 import numpy as np
 
 from calibrate.methods.pairs import LARGEST_PAIR
 from qtools.dtypes import Array
 
-_BLOCK = 64
+_BLOCK, _PANEL = 64, 768
+_WIDEST_BLOCK, _RUN = 1152, 32
 _FEW_COLUMNS, _STRETCHES = 48, 24
 _ROW_LIMIT = 2.0  # times the upper quartile
 _SCIPY_FROM = 640  # columns; below this its import costs more than its float32 solvers save
 _DAMPING, _DAMPING_WITH_FEW_ROWS = 0.002, 0.6  # shares of the mean variance; the second is per column per row
 _ROWS_TO_REGRESS = 2  # for each column
+
+
+Spread = Callable[[Sequence[Callable[[], Any]]], list[Any]]  # runs tasks, in any place and order
+
+
+def in_turn(tasks: Sequence[Callable[[], Any]]) -> list[Any]:
+    return [task() for task in tasks]
 
 
 class Hessian:
@@ -27,14 +39,16 @@ class Hessian:
     are also read as they are.
     """
 
-    def __init__(self, patches: Array, checked: int = 0, others: Sequence[Array] = (), floor: float = 0) -> None:
+    def __init__(
+        self, patches: Array, checked: int = 0, others: Sequence[Array] = (), floor: float = 0, spread: Spread = in_turn
+    ) -> None:
         self.rows, self.width = patches.shape[1] - checked, patches.shape[2]
         self.mean = patches.mean(1, keepdims=True)
         patches -= self.mean
         self.centred, self.checking = np.split(patches, [self.rows], axis=1)
-        covariance = self.centred.swapaxes(1, 2) @ self.centred
-        for centred in (other - other.mean(1, keepdims=True) for other in others):
-            covariance += centred.swapaxes(1, 2) @ centred
+        covariance = _gram(self.centred, spread)
+        for other in others:
+            covariance += _gram(other - other.mean(1, keepdims=True), spread)
         variances = np.einsum("gii->gi", covariance)
         self.order = np.argsort(variances.sum(0), kind="stable")  # rounding runs backwards: the largest goes first
         damping = (
@@ -44,6 +58,10 @@ class Hessian:
         )
         variances += variances.mean(1, keepdims=True) * np.float32(damping) + np.float32(1e-6)
         self.factor = _cholesky(covariance.take(self.order, 1).take(self.order, 2))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the patches: another process can round with it, but not regress."""
+        return {name: value for name, value in vars(self).items() if name not in ("centred", "checking")}
 
     def regress(self, residual: Array) -> Array:
         """The change of weights [groups, out, in] that best makes up the outputs' residual [groups, rows, out].
@@ -110,6 +128,17 @@ class Hessian:
         return np.asarray(stretches[(errors.reshape(groups, -1, outputs) * stretches[:, None] ** 2).argmin(1)])
 
 
+def column_blocks(width: int) -> list[Array]:
+    """Sets of columns that are rounded apart, which takes far less time and fewer rows. Runs of columns are dealt
+    out in turn, so that the taps of a channel, which are the most alike, stay together."""
+    count = 1 << max(math.ceil(math.log2(width / _WIDEST_BLOCK)), 0)
+    return [np.flatnonzero(np.arange(width) // _RUN % count == block) for block in range(count)]
+
+
+def round_block(patches: Array, others: Sequence[Array], weights: Array, limits: tuple[int, int], pairs: bool) -> Array:
+    return Hessian(patches, others=others).round(weights, limits, pairs=pairs)
+
+
 def limit_rows(residual: Array) -> None:
     """In place: rows of [groups, rows, out] with far more error than most must not decide the fit for all."""
     sizes = np.sqrt(np.einsum("gro,gro->gr", residual, residual))
@@ -127,12 +156,31 @@ def clip_for_few_levels(weights: Array, limit: int) -> Array:
     return np.asarray(np.clip(weights, -bounds, bounds))
 
 
+def _gram(rows: Array, spread: Spread) -> Array:
+    groups, _, width = rows.shape
+    if width < 2 * _PANEL:
+        return np.asarray(rows.swapaxes(1, 2) @ rows)
+    panels = [slice(first, first + _PANEL) for first in range(0, width, _PANEL)]
+    tiles = list(combinations_with_replacement(panels, 2))
+    parts = spread([partial(_product, *(rows[..., panel] for panel in ([a] if a == b else [a, b]))) for a, b in tiles])
+    result = np.empty((groups, width, width), rows.dtype)
+    for a, b in reversed(tiles):
+        result[:, a, b] = part = parts.pop()
+        result[:, b, a] = part.swapaxes(1, 2)
+    return result
+
+
 def _cholesky(covariance: Array) -> Array:
     if covariance.shape[1] < _SCIPY_FROM:
         return np.linalg.cholesky(covariance)
     from scipy.linalg import cholesky
 
     return np.stack([cholesky(one.T, overwrite_a=True, check_finite=False).T for one in covariance])
+
+
+def _product(first: Array, second: Array | None = None) -> Array:
+    """BLAS has a routine of its own for a matrix with itself, which must be taken wherever this runs."""
+    return np.asarray(first.swapaxes(1, 2) @ (first if second is None else second))
 
 
 def _solve(factor: Array, right: Array) -> Array:

@@ -11,6 +11,7 @@ from qtools.graph.edit import drop_dead_ops, name_uniquely
 Rewrite = Callable[[Model, Context], Remarks]  # in place
 
 _SAME_DB = 40.0  # float32's own rounding, and the curves that stand in for others, stay well above this
+_SECONDS, _FEWEST = 0.5, 4  # of samples to check that on
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,9 @@ def prepare(repairs: Sequence[Rewrite], lowerings: Sequence[Rewrite], model: Mod
 def _fault(prepared: Prepared, context: Context) -> str | None:
     if not context.reference or not prepared.remarks + prepared.lowering_remarks:  # each change has its remark
         return None
+    reference = context.reference.only(context.affordable(prepared.model, context.reference.indices, _SECONDS, _FEWEST))
     try:
-        agreement = context.reference.measure_model(prepared.model).sqnr_db
+        agreement = reference.measure_model(prepared.model).sqnr_db
     except RuntimeFailure as failure:
         return f"the float model no longer ran: {failure}"
     return f"it changed the float model's outputs ({agreement:.1f} dB)" if agreement < _SAME_DB else None

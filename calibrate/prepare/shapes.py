@@ -93,7 +93,7 @@ def _infer(model: Model, graph: Graph, feed: Mapping[str, Array], context: Conte
     static, known = _static_and_known(graph)
     made = [tensor for op in graph.ops for tensor in op.outputs if tensor.dtype in dtypes.BITS]
     run = partial(_look, cut(model, graph.ops, made), feed, {n for n, tensor in enumerate(made) if tensor in known})
-    (seen,) = context.workers.stream(run, 1, "Inferring shapes")
+    (seen,) = context.workers.stream(run, [1], "Inferring shapes")
     values = {}
     for tensor, (shape, content) in zip(made, seen, strict=True):
         if tensor in static:

@@ -18,6 +18,8 @@ from qtools.files import write_atomically
 from qtools.graph import Model
 from qtools.text import counted
 
+_ROUGH_SECONDS, _FEWEST_ROUGH = 2.0, 8
+
 
 def make_baseline(loaded: Loaded) -> Candidate:
     context, options, dialect = loaded.context, loaded.context.options, dialect_of(loaded.context.format)
@@ -38,9 +40,11 @@ def make_baseline(loaded: Loaded) -> Candidate:
         if len(context.recipe.resolve(spared.model, options.activations).unmatched) < len(unmatched):
             prepared = spared  # the recipe is for operators that a rewrite would replace
     remarks = [*loaded.remarks, *prepared.remarks, *prepared.lowering_remarks]
-    # The outlier step measures a transformer anew, so the baseline needs no more than its extremes.
-    is_final = "equalization" not in options.steps or not has_norms(prepared.whole)
-    statistics = measure(context, prepared.model) if is_final else collect(context, prepared.model, channels=False)
+    if "equalization" not in options.steps or not has_norms(prepared.whole):
+        statistics = measure(context, prepared.model)
+    else:  # the outlier step measures a transformer anew, and its baseline is only there to be compared with
+        some = context.affordable(prepared.model, context.fitted, _ROUGH_SECONDS, _FEWEST_ROUGH)
+        statistics = collect(replace(context, fitted=some), prepared.model, channels=False)
     if context.needs_ranges and "outliers" not in options.steps and "outliers" not in options.skip:
         remarks += outlier_warnings(context, prepared.model, statistics)
     return replace(Candidate.of(context, prepared.model, statistics, remarks), whole=prepared.whole)
@@ -55,6 +59,13 @@ def measure(context: Context, model: Model) -> Statistics:
     if not in_full:
         return statistics
     return add_grids(context, add_row_peaks(context, model, add_saliency(context, model, statistics)))
+
+
+def on_all_samples(baseline: Candidate) -> Candidate:
+    context = baseline.context
+    if context.options.statistics or len(baseline.statistics.samples) >= len(context.fitted):
+        return baseline
+    return baseline.with_model(baseline.model, collect(context, baseline.model, channels=False))
 
 
 def check_recipe(candidate: Candidate) -> Candidate:

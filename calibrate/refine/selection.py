@@ -7,9 +7,12 @@ from calibrate.candidate import Candidate
 from calibrate.context import Caution
 from calibrate.load import Loaded
 from calibrate.methods.estimation import is_clearly_better
+from calibrate.refine.baseline import on_all_samples
 from calibrate.refine.estimating import judge_on
 from calibrate.refine.fitting import fit_layers
 from calibrate.runtime import RuntimeFailure
+
+_FAR_BEHIND_DB = 6.0
 
 
 @dataclass(frozen=True)
@@ -39,16 +42,20 @@ def select(baseline: Candidate, rewritten: Candidate, refined: Candidate, loaded
         best = judge_on(refined, reference)
     except RuntimeFailure as failure:
         given_up = Caution(f"The refined model was given up, because {failure}.")
-        return Selection(loaded, replace(rivals[-1], remarks=(*rivals[-1].remarks, given_up)))
+        return Selection(loaded, replace(on_all_samples(rivals[-1]), remarks=(*rivals[-1].remarks, given_up)))
     if not loaded.is_held_out:  # on the samples that set its ranges, min/max looks better than it is
         return Selection(loaded, refined)
     kept, comparison = refined, dict[str, float | str]()
     for rival in rivals:
         with suppress(RuntimeFailure):
-            own = judge_on(rival, reference)
+            is_baseline, own = rival is baseline, judge_on(rival, reference)
+            if own.sqnr_db > best.sqnr_db - _FAR_BEHIND_DB and (whole := on_all_samples(rival)) is not rival:
+                rival, own = whole, judge_on(whole, reference)
             wins = is_clearly_better(own.worst, best.worst)
-            if rival is baseline:
+            if is_baseline:
                 comparison = {"plain_sqnr_db": own.sqnr_db, "refined_sqnr_db": best.sqnr_db}
                 comparison["kept"] = "plain" if wins else "refined"
+                if len(rival.statistics.samples) < len(refined.statistics.samples):
+                    comparison["plain_samples"] = len(rival.statistics.samples)
             kept, best = (rival, own) if wins else (kept, best)
     return Selection(loaded, kept, comparison or None)

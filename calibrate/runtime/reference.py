@@ -81,6 +81,10 @@ class Reference:
             ) from None
         return Reference(runnable, samples, indices, workers, outputs)
 
+    def only(self, indices: Shard) -> "Reference":
+        outputs = dict(zip(self.indices, self.outputs, strict=True))
+        return replace(self, indices=indices, outputs=[outputs[index] for index in indices])
+
     @cached_property
     def detections(self) -> Detections:
         return Detections.of(self.runnable.model, output_labels(self.runnable.model))

@@ -69,12 +69,15 @@ class Workers:
                 advance(len(shard))
                 yield result
 
-    def stream(self, job: Callable[[], Iterable[R]], count: int, label: str) -> Iterator[R]:
-        """The first `count` items of a picklable generator function, run in one child process."""
-        with Child(job) as child, self.bar(label, count) as advance:
-            for _ in range(count):
+    def stream(
+        self, job: Callable[[], Iterable[R]], sizes: Sequence[int], label: str, *, shares: bool = False
+    ) -> Iterator[R]:
+        """The first items of a picklable generator function, run in one child process: one for each of `sizes`, their
+        shares of the time. A job that `shares` may hand tasks to the executor, through a `Crew`."""
+        with Child(job, self._gather if shares else None) as child, self.bar(label, sum(sizes)) as advance:
+            for size in sizes:
                 yield child.receive()
-                advance(1)
+                advance(size)
 
     @contextmanager
     def bar(self, label: str, total: int) -> Iterator[Callable[[int], object]]:
@@ -109,13 +112,27 @@ class Workers:
         yield from self._locally(start, shards[:1], len(shards[:1]))
         pending: deque[Any] = deque()
         submitted = done = 1
-        try:
+        with self._unless_lost(pending):
             while done < len(shards):
                 while submitted < min(done + _FUTURES_IN_FLIGHT, len(shards)):
                     pending.append(executor.submit(_work_once, start, shards[submitted]))
                     submitted += 1
                 yield pending.popleft().result()
                 done += 1
+        yield from self._locally(start, shards[done:], min(self.jobs, len(shards[done:])))
+
+    def _gather(self, tasks: Sequence[Callable[[], R]]) -> list[R] | None:
+        pending: list[Any] = []
+        if self.executor and not self.losses:
+            with self._unless_lost(pending):
+                pending += map(self.executor.submit, tasks)
+                return [future.result() for future in pending]
+        return None
+
+    @contextmanager
+    def _unless_lost(self, pending: Iterable[Any]) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:
             if not _LOST_WORKERS.intersection(kind.__name__ for kind in type(error).__mro__):
                 raise
@@ -126,7 +143,6 @@ class Workers:
         finally:
             for future in pending:
                 future.cancel()
-        yield from self._locally(start, shards[done:], min(self.jobs, len(shards[done:])))
 
 
 def _work(start: Callable[[], Callable[[Shard], R]], shards: list[Shard]) -> Iterator[R]:

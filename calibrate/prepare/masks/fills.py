@@ -20,6 +20,7 @@ from qtools.text import counted
 FINITE = 1e20  # masks as well as infinity, but sums of it stay finite and a fully masked row gives no NaN
 _PLAINLY_A_FILL = 9e3  # a smaller constant that shows in a maximum's result may be meant to
 _OWN_COPY_BELOW = 0.75  # a layer that needs less than this share of a shared mask gets its own
+_SECONDS, _FEWEST_SAMPLES = 1.0, 16  # each has thousands of scores, and the fills get room for unseen ones
 _NEVER_NEGATIVE = ("RELU", "RELU6", "RELU_0_TO_1", "LOGISTIC", "SOFTMAX", "ABS", "EXP", "SQUARE", "SQRT")
 
 Fills = dict[Port, int]
@@ -127,7 +128,7 @@ def _measure(
                         gates.add(tensor)
                         twin.ops += _gate_probe(copy.input(index))
     names = {t.name for t in wanted} | {f"{gate.name}/{part}" for gate in gates for part in ("value", "excess")}
-    found = observed_ranges(context, probe, names)
+    found = observed_ranges(context, probe, names, context.affordable(probe, context.sound, _SECONDS, _FEWEST_SAMPLES))
     ranges = {tensor: found[tensor.name] for tensor in wanted if tensor.name in found}
     signs = {}
     for gate in gates:

@@ -4,13 +4,16 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
 from calibrate.candidate import Candidate
 from calibrate.data import Samples
+from calibrate.methods.gptq import column_blocks
 from calibrate.methods.weights import IntegerWeights
 from calibrate.plan import FLOATING, Plan
+from calibrate.refine.fitting.checkpoint import Checkpoint
 from calibrate.refine.fitting.frontier import Frontier, values_held
 from calibrate.refine.fitting.integer import fit_integer_layer
 from calibrate.refine.fitting.patches import Observed, Patches
@@ -19,6 +22,9 @@ from calibrate.refine.fitting.stored import fit_stored_layers
 from calibrate.rewrite import nearest_weights, rewrite_integers, set_weights
 from calibrate.rewrite.stored import WeightStore
 from calibrate.rules.layer import Layer
+from calibrate.rules.rule import INT8
+from calibrate.rules.work import Work
+from calibrate.runtime.crew import Crew
 from calibrate.runtime.workers import Shard
 from qtools.dtypes import Array
 from qtools.graph import Op
@@ -31,10 +37,14 @@ class Budget:
     most_samples: int
     patches: int
     patch_values: int
+    seconds: float  # of `Work`, for running the samples of an all-integer model
 
 
-BUDGETS = {"default": Budget(40 << 20, 100, 400, 4096, 1 << 21), "max": Budget(200 << 20, 512, 4096, 32768, 1 << 24)}
-_PATCHES_PER_COLUMN, _FEWEST_PATCHES, _FEWEST_SAMPLES = 3, 256, 4
+BUDGETS = {
+    "default": Budget(40 << 20, 100, 400, 4096, 1 << 21, 3),
+    "max": Budget(200 << 20, 512, 4096, 32768, 1 << 24, 60),
+}
+_PATCHES_PER_COLUMN, _FEWEST_PATCHES, _FEWEST_SAMPLES, _FEWEST_TO_CHECK = 3, 256, 4, 10
 _FITTING = frozenset({"rounding", "correction"})
 
 
@@ -48,15 +58,28 @@ def fit_layers(candidate: Candidate) -> Candidate:
     indices: dict[int, list[int]] = {}
     for index in context.fitted:
         indices.setdefault(context.samples.graph_of(index), []).append(index)
-    task = _Task(plan, context.samples, indices, steps, BUDGETS[context.options.effort], recurrent)
+    budget, workers, folder = BUDGETS[context.options.effort], context.workers, context.options.checkpoint
+    if not plan.stored:  # where the activations are rounded too, more samples gain little
+        most = Work.of(plan.model, plan.table).samples_in(budget.seconds, _FEWEST_TO_CHECK, budget.most_samples)
+        budget = replace(budget, most_samples=most)
+    checkpoint = Checkpoint.of(replace(candidate), Path(folder)) if folder else None
+    shares = workers.executor is not None
+    task = _Task(plan, context.samples, indices, steps, budget, recurrent, workers.jobs, shares, checkpoint)
     stages = [stage for own in task.stages().values() for stage in own]
-    results = context.workers.stream(task.run, len(stages), "Fitting layers") if stages else ()
+    sizes = [sum(_time_share(op, plan.weight_sets[op].layers[op]) for op in stage) for stage in stages]
+    results = workers.stream(task.run, sizes, "Fitting layers", shares=shares) if stages else ()
     fitted = {
         op: weights
         for stage, found in zip(stages, results, strict=True)
         for op, weights in zip(stage, found, strict=False)
     }
     return replace(candidate, fitted=recurrent | fitted)
+
+
+def _time_share(op: Op, layer: Layer) -> int:
+    """Rounding takes its time by the weights, and running the samples by the products."""
+    weights = op.input(layer.weights)
+    return weights.size * (1 + op.outputs[0].size // max(weights.shape[layer.out_axis], 1) // 256) + (1 << 16)
 
 
 @dataclass(frozen=True)
@@ -67,6 +90,9 @@ class _Task:
     steps: frozenset[str]
     budget: Budget
     recurrent: Mapping[Op, IntegerWeights]  # fitted already
+    threads: int
+    has_executor: bool
+    checkpoint: Checkpoint | None
 
     def stages(self) -> dict[int, list[list[Op]]]:
         """By graph, in order: the layers that are fitted together, since they multiply the same patches."""
@@ -90,17 +116,18 @@ class _Task:
         return found
 
     def run(self) -> Iterator[list[IntegerWeights]]:
-        from threadpoolctl import threadpool_limits
-
-        plan, rewritten, later = self.plan, rewrite_integers(self.plan, self.recurrent), self._later_readers()
+        plan, rewritten = self.plan, rewrite_integers(self.plan, self.recurrent)
         tied = {op: nearest_weights(plan, op) for op in plan.weight_sets if plan.is_tied(op) and plan.table.layer(op)}
         fitted: dict[Op, IntegerWeights] = {}
-        # One BLAS thread, as its sums depend on how they are split. The float model works one layer ahead instead.
-        with threadpool_limits(1), ThreadPoolExecutor(1) as helper:
+        # The float model works one layer ahead.
+        with Crew.of(self.threads, self.has_executor) as crew, ThreadPoolExecutor(1) as helper:
+            later = self._later_readers(crew)
             for graph, stages in self.stages().items():
                 stand_ins = partial(self._stand_ins, {twin: op for op, twin in rewritten.twins.items()}, fitted)
-                quantized = Frontier(rewritten.model, graph, self.samples, self._chosen(graph), stand_ins)
-                floating = self._float_patches(graph, [(op, plan.weight_sets[op].layers[op]) for op, *_ in stages])
+                quantized = Frontier(rewritten.model, graph, self.samples, self._chosen(graph), crew, stand_ins)
+                floating = self._float_patches(
+                    graph, [(op, plan.weight_sets[op].layers[op]) for op, *_ in stages], crew
+                )
                 ahead = helper.submit(next, floating, None)
                 for ops in stages:
                     choice, exact = ahead.result()  # type: ignore[misc]
@@ -108,17 +135,32 @@ class _Task:
                     op, twin, data = ops[0], rewritten.twins[ops[0]], choice.layer.data
                     zero = plan.read_as.get((op, data), FLOATING).zero_point
                     patches = choice.gather(quantized.inputs_of(twin, data, len(choice.picks)), zero)
-                    seen, found = Observed(exact, patches, choice.checked), []
+                    seen, found = Observed(exact, patches, choice.checked, choice.counts), []
                     others = [later.pop(other) for other in plan.sharing(op) if other in later]
                     if patches.shape[1] > choice.checked and np.isfinite(exact).all() and np.isfinite(patches).all():
+                        given = tied.get(op) or next((fitted[o] for o in plan.sharing(op) if o in fitted), None)
+                        found = self._fit(ops, seen, others, given, crew)
                         if plan.is_integer(op):
-                            given = tied.get(op) or next((fitted[o] for o in plan.sharing(op) if o in fitted), None)
-                            found = [fit_integer_layer(plan, op, seen, self.steps, others, given)]
                             set_weights(plan, op, twin, found[0])
-                        else:
-                            found = fit_stored_layers(plan, ops, seen, self.steps, others)
                     fitted.update(zip(ops, found, strict=False))
                     yield found
+
+    def _fit(
+        self, ops: list[Op], seen: Observed, others: list[Array], given: IntegerWeights | None, crew: Crew
+    ) -> list[IntegerWeights]:
+        def fit() -> list[IntegerWeights]:
+            if self.plan.is_integer(ops[0]):
+                return [fit_integer_layer(self.plan, ops[0], seen, self.steps, others, given, crew.anywhere)]
+            return fit_stored_layers(self.plan, ops, seen, self.steps, others, crew.anywhere)
+
+        if not self.checkpoint:
+            return fit()
+        constants = [tensor.values for op in ops for tensor in op.operands if tensor.is_constant]
+        which = np.array(repr([seen.checked, *(op.outputs[0].name for op in ops)]))
+        earlier = [given.matrix, given.scales] if given else []
+        return self.checkpoint.recall(
+            [which, seen.exact, seen.patches, seen.counts, *others, *constants, *earlier], fit
+        )
 
     def _stand_ins(self, sources: Mapping[Op, Op], fitted: Mapping[Op, IntegerWeights], twins: list[Op]) -> list[Op]:
         """A tied table is fitted last, with the layer that shares it. Until then its rows are exact."""
@@ -150,7 +192,7 @@ class _Task:
         chosen: list[int] = np.random.default_rng(0).permutation(self.indices[graph]).tolist()
         return chosen[: self.budget.most_samples]
 
-    def _later_readers(self) -> dict[Op, Array]:
+    def _later_readers(self, crew: Crew) -> dict[Op, Array]:
         """Shared weights are fitted where they are first read. Of the other readers, the float patches must do."""
         found: dict[Op, Array] = {}
         met: set[Op] = set()
@@ -159,14 +201,14 @@ class _Task:
             for op, layer in self._layers(graph):
                 later += [(op, layer)] * (op in met)
                 met.update(self.plan.sharing(op))
-            for (op, _), (_, patches) in zip(later, self._float_patches(graph, later), strict=True):
+            for (op, _), (_, patches) in zip(later, self._float_patches(graph, later, crew), strict=True):
                 if patches.size and np.isfinite(patches).all():
                     found[op] = patches
         return found
 
-    def _float_patches(self, graph: int, layers: list[tuple[Op, Layer]]) -> Iterator[tuple[Patches, Array]]:
+    def _float_patches(self, graph: int, layers: list[tuple[Op, Layer]], crew: Crew) -> Iterator[tuple[Patches, Array]]:
         model, budget, indices = self.plan.model, self.budget, self._chosen(graph)
-        frontier = Frontier(model, graph, self.samples, indices)
+        frontier = Frontier(model, graph, self.samples, indices, crew)
         held = values_held(frontier.graph, self.samples.shared_inputs)[[frontier.position[op] for op, _ in layers]]
         count = 0
         for (op, layer), most_ahead in zip(layers, np.maximum.accumulate(held[::-1])[::-1], strict=True):
@@ -174,6 +216,8 @@ class _Task:
             channels = max(weights.shape[layer.out_axis], 1)
             columns, positions = max(weights.size // channels, 1), max(op.outputs[0].size // channels, 1)
             wanted = min(budget.patches, budget.patch_values // (columns * layer.groups))
+            is_split = self.plan.is_integer(op) and self.plan.weight_type(op) == INT8
+            columns = len(column_blocks(columns)[0]) if is_split else columns
             wanted = max(wanted, _PATCHES_PER_COLUMN * columns, _FEWEST_PATCHES)
             affordable = min(max(budget.live_values // max(int(most_ahead), 1), _FEWEST_SAMPLES), len(indices))
             # More samples cost a run of all that comes before, so they must come in numbers and be enough to help.

@@ -1,20 +1,26 @@
 """Run a graph a few operators at a time on the real runtime, holding each sample's live tensors in between."""
 
-from collections.abc import Callable, Iterable, Set
+from collections.abc import Callable, Iterable, Sequence, Set
+from functools import partial
+from itertools import chain
+from typing import TypeVar
 
 import numpy as np
 
 from calibrate.data import Samples
 from calibrate.runtime import open_session
+from calibrate.runtime.crew import Crew
 from calibrate.runtime.runnable import to_stored
 from calibrate.runtime.workers import Shard
 from qtools.dtypes import Array
 from qtools.graph import Graph, Model, Op, Tensor
 from qtools.graph.edit import cut
 
+T = TypeVar("T")
 Live = dict[Tensor, Array]
 
 _PIECE_BYTES = 16 << 20
+_VALUES_FOR_A_THREAD, _SAMPLES_FOR_A_THREAD = 1 << 21, 4  # each has to load the piece
 
 
 class Frontier:
@@ -24,10 +30,11 @@ class Frontier:
         graph: int,
         samples: Samples,
         indices: Shard,
+        crew: Crew,
         stand_ins: Callable[[list[Op]], list[Op]] = list,
     ) -> None:
         """`stand_ins` gives the operators to run in the place of some of the graph's."""
-        self.stand_ins = stand_ins
+        self.stand_ins, self.crew = stand_ins, crew
         self.model, self.graph, self.samples, self.indices = model, model.graphs[graph], samples, indices
         self.position = {op: position for position, op in enumerate(self.graph.ops)}
         self.last_read = _last_reads(self.graph)
@@ -37,16 +44,25 @@ class Frontier:
     def inputs_of(self, op: Op, index: int, count: int) -> list[Array]:
         """Bring the first `count` samples to just before `op`. Those new to it run from the start in one go."""
         end = self.position[op]
-        self._run(self.live, self.cursor, end)
+        shares = self._shares(self.live, self.cursor, end)
+        self.crew.here(partial(self._run, share, self.cursor, end) for share in shares)
         self.cursor = end
         if len(self.live) < count:
             self._admit(count)
         return [live[op.input(index)] for live in self.live]
 
     def _admit(self, count: int) -> None:
-        newcomers = self.samples.read(sorted(self.indices[len(self.live) : count]))
-        feeds = ({t: to_stored(sample.feed[t.name], t) for t in self.graph.inputs} for sample in newcomers)
-        self.live += self._run(feeds, 0, self.cursor)
+        def run(share: Sequence[int]) -> list[Live]:
+            feeds = ({t: to_stored(s.feed[t.name], t) for t in self.graph.inputs} for s in self.samples.read(share))
+            return self._run(feeds, 0, self.cursor)
+
+        shares = self._shares(sorted(self.indices[len(self.live) : count]), 0, self.cursor)
+        self.live += chain.from_iterable(self.crew.here(partial(run, share) for share in shares))
+
+    def _shares(self, samples: Sequence[T], start: int, end: int) -> list[Sequence[T]]:
+        values = len(samples) * sum(tensor.size for op in self.graph.ops[start:end] for tensor in op.outputs)
+        count = max(min(self.crew.size, values // _VALUES_FOR_A_THREAD, len(samples) // _SAMPLES_FOR_A_THREAD), 1)
+        return [samples[n * len(samples) // count : (n + 1) * len(samples) // count] for n in range(count)]
 
     def _run(self, states: Iterable[Live], start: int, end: int) -> list[Live]:
         """In pieces with few enough weights to stay in the cache, and never to hold a large model twice."""

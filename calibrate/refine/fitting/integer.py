@@ -1,22 +1,29 @@
 """Weights and bias for one all-integer layer: layer reconstruction, GPTQ and bias correction."""
 
 from collections.abc import Sequence, Set
+from functools import partial
 
 import numpy as np
 
-from calibrate.methods.gptq import Hessian, clip_for_few_levels, limit_rows
+from calibrate.methods.gptq import Hessian, Spread, clip_for_few_levels, column_blocks, in_turn, limit_rows, round_block
 from calibrate.methods.weights import IntegerWeights, round_to_nearest
 from calibrate.plan import Plan
 from calibrate.refine.fitting.patches import Observed
 from calibrate.rewrite import real_weights, safe_scales
-from qtools.dtypes import Array, integer_limits
+from qtools.dtypes import EVERYTHING, Array, integer_limits
 from qtools.graph import Op
 
 _GROWTH = 1.8  # of a weight scale by refitting: the plan leaves room for twice the multiplier
 
 
 def fit_integer_layer(
-    plan: Plan, op: Op, seen: Observed, steps: Set[str], others: Sequence[Array], given: IntegerWeights | None
+    plan: Plan,
+    op: Op,
+    seen: Observed,
+    steps: Set[str],
+    others: Sequence[Array],
+    given: IntegerWeights | None,
+    spread: Spread = in_turn,
 ) -> IntegerWeights:
     """`others` are the float patches of the weights' other readers. With `given` weights, only the bias is fitted."""
     layer, dtype = plan.weight_sets[op].layers[op], plan.weight_type(op)
@@ -26,16 +33,29 @@ def fit_integer_layer(
     weights = wanted = matrix / unit
     exact, patches = seen.exact, seen.patches
     exact /= np.float32(input_scale)
+    sums = exact @ weights.swapaxes(1, 2)
     exact -= patches
+    others = [x / np.float32(input_scale) for x in others]
     residual = exact @ weights.swapaxes(1, 2)
+    step = unit[..., 0].astype(np.float64) * input_scale
+    limits = rule.output_limits(op) if (rule := plan.table.get(op)) else EVERYTHING
+    low, high = (((end - bias) / step)[:, None].astype(np.float32) for end in limits)
+    is_open = (sums > low) & (sums < high)
+    del sums
     limit_rows(residual)
-    mean = patches.mean(1, keepdims=True)
+    patches -= (mean := patches.mean(1, keepdims=True))
     if given:
         integers, scales = given.matrix, given.scales
+    elif limit >= 127 and "rounding" in steps and len(blocks := column_blocks(matrix.shape[2])) > 1:
+        scales, tasks = unit[..., 0], []
+        for columns in blocks:
+            own, *more = (x.take(columns, 2) for x in (patches, *others))
+            tasks.append(
+                partial(round_block, own, more, weights.take(columns, 2), (-limit, limit), plan.limits_pairs(op))
+            )
+        integers = np.concatenate(spread(tasks), axis=2).take(np.argsort(np.concatenate(blocks)), 2)
     else:
-        hessian = Hessian(
-            patches, seen.checked * ("correction" in steps), [x / np.float32(input_scale) for x in others]
-        )
+        hessian = Hessian(patches, seen.checked * ("correction" in steps), others, spread=spread)
         if "correction" in steps:
             wanted = np.clip(weights + hessian.regress(residual), -_GROWTH * limit, _GROWTH * limit)
         if "rounding" in steps:
@@ -46,7 +66,28 @@ def fit_integer_layer(
         else:
             scales = safe_scales(plan, op, wanted * unit)
             integers = round_to_nearest(wanted * unit, scales, dtype)
-    drift = ((weights - integers * (scales[..., None] / unit)) @ mean.swapaxes(1, 2))[..., 0]
+    change = (integers * (scales[..., None] / unit) - weights).astype(np.float32).swapaxes(1, 2)
+    drift = -(mean @ change)[:, 0]
     if "correction" in steps:
-        drift += residual.mean(1)
-    return IntegerWeights(integers, scales, bias + drift * (unit[..., 0].astype(np.float64) * input_scale))
+        residual -= patches @ change
+        drift = drift + _steady_error(residual, is_open, seen.counts)
+    return IntegerWeights(integers, scales, bias + drift * step)
+
+
+def _steady_error(errors: Array, is_open: Array, counts: Array) -> Array:
+    """[groups, out]: the mean of the errors [groups, rows, out], as far as other samples will share it.
+
+    Only what the activation lets through counts: to correct the rest would put an error where there was none, and in
+    a deep network that feeds on itself. The rows of one sample err alike, so chance is judged among the samples.
+    """
+    errors *= is_open
+    sums, rows = (
+        np.stack([own.sum(1) for own in np.split(x, np.cumsum(counts)[:-1], axis=1)]) for x in (errors, is_open)
+    )
+    total = rows.sum(0) + 1e-9
+    mean, shares = sums.sum(0) / total, rows / total
+    freedom = 1 - np.square(shares).sum(0)
+    scatter = np.square(sums / total - shares * mean).sum(0)
+    chance = np.where(freedom > 1e-3, scatter / np.maximum(freedom, 1e-3), mean**2)
+    real = max(np.average(mean**2 - chance, weights=total), 0)
+    return np.asarray(mean * real / (real + chance + 1e-30))

@@ -22,6 +22,7 @@ class Observed:
     exact: Array  # in the float model
     patches: Array  # in the quantized one, in steps if they are integers
     checked: int  # the last rows come from samples that nothing is fitted to
+    counts: Array  # of each sample's rows
 
 
 @dataclass(frozen=True)
@@ -53,10 +54,18 @@ class Patches:
         """How many of the gathered patches, at the end, come from the samples that no layer is fitted to."""
         return sum(map(len, self.picks[_CHECKED_EVERY - 1 :: _CHECKED_EVERY]))
 
+    @property
+    def counts(self) -> Array:
+        return np.array([len(self.picks[index]) for index in self._order], int)
+
+    @property
+    def _order(self) -> list[int]:
+        present = (index for index, rows in enumerate(self.picks) if len(rows))
+        return sorted(present, key=lambda index: (index + 1) % _CHECKED_EVERY == 0)
+
     def gather(self, inputs: list[Array], zero: int = 0) -> Array:
         """[groups, patches, in] as float32, less `zero`."""
-        order = sorted(range(len(inputs)), key=lambda index: (index + 1) % _CHECKED_EVERY == 0)
-        pairs = [(inputs[index], self.picks[index]) for index in order if len(self.picks[index])]
+        pairs = [(inputs[index], self.picks[index]) for index in self._order]
         if not pairs:
             return np.empty((self.layer.groups, 0, 0), np.float32)
         taken = np.concatenate([self.layer.rows(values, self.channels).take(rows, axis=0) for values, rows in pairs])

@@ -18,6 +18,7 @@ from calibrate.refine.fitting.patches import Observed, Patches
 from calibrate.rewrite import rewrite_integers, set_weights
 from calibrate.rules.layer import Layer
 from calibrate.runtime import open_session
+from calibrate.runtime.crew import one_blas_thread
 from calibrate.runtime.runnable import Runnable
 from calibrate.runtime.workers import Shard
 from qtools.dtypes import Array
@@ -51,7 +52,7 @@ def fit_recurrent_layers(plan: Plan, context: Context) -> dict[Op, IntegerWeight
     has_cycle = runnable.is_stream or any(op.kind == "WHILE" for op in plan.model.ops())
     steps = context.options.steps - ({"correction"} if has_cycle else set())
     task = _Task(plan, runnable, context.samples, indices, layers, steps)
-    results = context.workers.stream(task.run, len(layers), "Fitting recurrent layers")
+    results = context.workers.stream(task.run, [1] * len(layers), "Fitting recurrent layers")
     return {op: weights for op, weights in zip(layers, results, strict=True) if weights}
 
 
@@ -65,13 +66,11 @@ class _Task:
     steps: Set[str]
 
     def run(self) -> Iterator[IntegerWeights | None]:
-        from threadpoolctl import threadpool_limits
-
         plan, rewritten, layers = self.plan, rewrite_integers(self.plan), list(self.layers.items())
         exact = self.watch(plan.model, [op.input(layer.data) for op, layer in layers])
         shared: dict[Op, IntegerWeights] = {}
         together = -(-len(layers) // _MOST_RUNS)
-        with threadpool_limits(1):
+        with one_blas_thread():
             for start in range(0, len(layers), together):
                 group = layers[start : start + together]
                 stored = self.watch(rewritten.model, [rewritten.twins[op].input(layer.data) for op, layer in group])
@@ -95,7 +94,7 @@ class _Task:
         choice = Patches.choose(self.plan.model, op, layer, ours, _PATCHES)
         exact, patches = choice.gather(ours), choice.gather(theirs, self.plan.read_as[op, layer.data].zero_point)
         return (
-            Observed(exact, patches, choice.checked)
+            Observed(exact, patches, choice.checked, choice.counts)
             if patches.shape[1] > choice.checked and np.isfinite(exact).all()
             else None
         )

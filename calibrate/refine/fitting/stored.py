@@ -1,14 +1,18 @@
 """Weights and biases for the float or dynamic layers that read one input: smoothing, reconstruction and GPTQ."""
 
 from collections.abc import Sequence, Set
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
 
 import numpy as np
 
-from calibrate.methods.gptq import Hessian, limit_rows
+from calibrate.methods.gptq import Hessian, Spread, limit_rows
 from calibrate.methods.scales import each_weight, weight_limits
 from calibrate.methods.smoothing import Noise, Smoothing, choose_ranges, choose_smoothing
 from calibrate.methods.weights import IntegerWeights
 from calibrate.plan import Plan
+from calibrate.plan.records import WeightForm
 from calibrate.refine.fitting.patches import Observed
 from calibrate.rewrite import real_weights
 from calibrate.rewrite.stored import round_to_form, scales_for
@@ -22,7 +26,7 @@ _WEIGHTS_AT_ONCE = 1 << 22
 
 
 def fit_stored_layers(
-    plan: Plan, ops: Sequence[Op], seen: Observed, steps: Set[str], others: Sequence[Array]
+    plan: Plan, ops: Sequence[Op], seen: Observed, steps: Set[str], others: Sequence[Array], spread: Spread
 ) -> list[IntegerWeights]:
     """The layers have one form. `others` are the float patches of their weights' other readers."""
     form, weights = plan.stored[ops[0]], plan.weight_sets[ops[0]]
@@ -41,7 +45,7 @@ def fit_stored_layers(
     errors *= say
     limit_rows(errors)
     corrects = "correction" in steps
-    hessian = Hessian(patches, seen.checked * corrects, others, _FOR_LOOKUPS * bool(weights.lookups))
+    hessian = Hessian(patches, seen.checked * corrects, others, _FOR_LOOKUPS * bool(weights.lookups), spread)
     variances, smoothing, one_range = hessian.leftover_variances, None, False
     if "equalization" in steps and layer.window is None and ops[0].input(layer.data).shape[-1:] == mean.shape[2:]:
         # Each layer counts by its error relative to its own output.
@@ -54,28 +58,44 @@ def fit_stored_layers(
             one_range, smoothing = choose_ranges(noise, ends, mean[0, 0])
         del noise
     del inputs
-    factors = smoothing.factors if smoothing else np.float32(1)
     mixing = hessian.regress(errors) if corrects and not weights.lookups else None
-    fitted = []
-    for matrix, bias in zip(matrices, biases, strict=True):
-        parts = []
+    rounder = _Rounder(form, hessian, smoothing, mixing, mean, mean_error, frozenset(steps))
+    tiles = []
+    for matrix in matrices:
         count = max(_WEIGHTS_AT_ONCE // (len(matrix) * matrix.shape[2]), 256) if form.per_channel else matrix.shape[1]
-        for first in range(0, matrix.shape[1], count):
-            exact = matrix[:, first : first + count]
-            wanted = exact if mixing is None else exact + exact @ mixing
-            importance = variances.mean(0) / factors**2
-            scales = scales_for(wanted * factors, form, importance / importance.mean())
-            sizes = each_weight(scales, matrix.shape[2]) / factors
-            if "rounding" in steps:
-                integers = hessian.round(wanted, weight_limits(form.dtype), sizes, form.limits_pairs)
-            else:
-                integers = round_to_form(wanted * factors, scales, form)
-            rounded = integers * sizes
-            drift = (exact - rounded) @ mean.swapaxes(1, 2) + exact @ mean_error.swapaxes(1, 2)
-            parts.append((integers, scales, drift[..., 0] * corrects + _through_shift(rounded, smoothing)))
-        integers, scales, change = (np.concatenate(part, axis=1) for part in zip(*parts, strict=True))
+        tiles.append([matrix[:, first : first + count] for first in range(0, matrix.shape[1], count)])
+    parts = iter(spread([partial(rounder.round, tile) for own in tiles for tile in own]))
+    fitted = []
+    for own, bias in zip(tiles, biases, strict=True):
+        integers, scales, change = (np.concatenate(part, axis=1) for part in zip(*islice(parts, len(own)), strict=True))
         fitted.append(IntegerWeights(integers, scales, bias + change, smoothing, one_range))
     return fitted
+
+
+@dataclass(frozen=True)
+class _Rounder:
+    form: WeightForm
+    hessian: Hessian
+    smoothing: Smoothing | None
+    mixing: Array | None
+    mean: Array
+    mean_error: Array
+    steps: frozenset[str]
+
+    def round(self, exact: Array) -> tuple[Array, Array, Array]:
+        """For some output channels: the integers, their scales, and the change to the bias."""
+        form, factors = self.form, self.smoothing.factors if self.smoothing else np.float32(1)
+        wanted = exact if self.mixing is None else exact + exact @ self.mixing
+        importance = self.hessian.leftover_variances.mean(0) / factors**2
+        scales = scales_for(wanted * factors, form, importance / importance.mean())
+        sizes = each_weight(scales, exact.shape[2]) / factors
+        if "rounding" in self.steps:
+            integers = self.hessian.round(wanted, weight_limits(form.dtype), sizes, form.limits_pairs)
+        else:
+            integers = round_to_form(wanted * factors, scales, form)
+        rounded = integers * sizes
+        drift = (exact - rounded) @ self.mean.swapaxes(1, 2) + exact @ self.mean_error.swapaxes(1, 2)
+        return integers, scales, drift[..., 0] * ("correction" in self.steps) + _through_shift(rounded, self.smoothing)
 
 
 def _through_shift(weights: Array, smoothing: Smoothing | None) -> Array | float:

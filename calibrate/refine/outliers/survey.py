@@ -13,7 +13,7 @@ from qtools.dtypes import Array, Range
 from qtools.graph import Model, Op, Tensor
 from qtools.graph.edit import name_uniquely
 
-_FEWEST_SAMPLES, _MOST_SAMPLES, _ROWS = 8, 48, 8192
+_FEWEST_SAMPLES, _MOST_SAMPLES, _ROWS, _SECONDS = 8, 48, 8192, 3.0
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ def survey(model: Model, context: Context, tensors: Iterable[Tensor] = ()) -> Su
     rows = max(op.input(0).size // op.input(0).shape[-1] for op in norms)
     count = min(max(_ROWS // max(rows, 1), _FEWEST_SAMPLES), _MOST_SAMPLES)
     indices = context.spread(context.fitted or range(len(context.samples)), count)
+    indices = context.affordable(probe, indices, _SECONDS, _FEWEST_SAMPLES)
     found = collect_extremes(
         context.runnable(probe),
         context.table,

@@ -4,6 +4,7 @@ import os
 import pickle
 import signal
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from calibrate.runtime import RuntimeCrash, WorkerKilled
@@ -38,11 +39,13 @@ def expect_children(count: int) -> None:
 class Child:
     """A context manager whose `receive` returns each item that a picklable job yields. The job never outlives it."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, answer: Callable[[Any], object] | None = None) -> None:
+        """`answer` replies to the job's calls of `ask_parent`."""
         release_mapped_pages()
+        self.answer = answer
         self.process: Fork | Interpreter
         try:
-            if CAN_FORK and is_single_threaded():
+            if CAN_FORK and is_single_threaded() and not answer:
                 self.process = Fork(job, SECONDS_FOR_ONE_RUN)
             else:
                 self.process = take_interpreter(job, SECONDS_FOR_ONE_RUN)
@@ -50,10 +53,11 @@ class Child:
             raise QtoolsError(f"Cannot start a worker: {error.strerror}. Try again with --jobs 1.") from None
 
     def receive(self) -> Any:
-        try:
-            message, item = pickle.load(self.process.results)
-        except (EOFError, pickle.UnpicklingError):
-            raise self._death() from None
+        message, item = self._read()
+        while message is Message.QUESTION:
+            assert self.answer and isinstance(self.process, Interpreter)
+            self.process.answer(self.answer(item))
+            message, item = self._read()
         if message is Message.END:
             raise RuntimeCrash("a worker ended before its work was done")
         if message is Message.ERROR:
@@ -68,6 +72,12 @@ class Child:
             self.process.give_back()
         else:
             self.process.close()
+
+    def _read(self) -> Any:
+        try:
+            return pickle.load(self.process.results)
+        except (EOFError, pickle.UnpicklingError):
+            raise self._death() from None
 
     def _death(self) -> RuntimeCrash:
         status = self.process.wait()

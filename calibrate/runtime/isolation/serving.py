@@ -18,6 +18,7 @@ Job = Callable[[], Iterable[Any]]
 class Message(Enum):
     ITEM = auto()
     ERROR = auto()
+    QUESTION = auto()
     END = auto()
 
 

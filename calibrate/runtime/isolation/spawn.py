@@ -13,7 +13,7 @@ import tempfile
 import threading
 from collections import deque
 from contextlib import suppress
-from typing import IO
+from typing import IO, Any
 
 from calibrate.runtime.isolation.serving import Job, Message, send, serve
 
@@ -45,6 +45,12 @@ class Interpreter:
             return False
         # A sitecustomize module may have printed before the worker took over its output.
         return any(line.endswith(_AWAKE) for line in self.results)
+
+    def answer(self, answer: object) -> None:
+        with suppress(OSError):  # whoever reads its results will say why it died
+            self.jobs.write(_WAKE)
+            pickle.dump(answer, self.jobs, 5)
+            self.jobs.flush()
 
     def give_back(self) -> None:
         """Keep it for another job if this one is at its end, or all but."""
@@ -130,16 +136,16 @@ def main(idle_seconds: float) -> None:
     # reading it (numpy/numpy#24290). And what a runtime prints must not mix with the results.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
+    global _parent
     try:
-        listener = _listen(jobs)
+        parent = _parent = _Parent(jobs, results)
         while True:
-            listener.join(idle_seconds)
-            if listener.is_alive():
+            parent.listener.join(idle_seconds)
+            if parent.listener.is_alive():
                 break
             results.write(_AWAKE)
             results.flush()
-            pickled, buffers, seconds = pickle.load(jobs)
-            listener = _listen(jobs)
+            pickled, buffers, seconds = parent.read()
             if not serve(lambda: pickle.loads(pickled, buffers=buffers)(), seconds, results):  # noqa: B023
                 break
             send(results, Message.END)
@@ -149,8 +155,30 @@ def main(idle_seconds: float) -> None:
         os._exit(0)
 
 
-def _listen(jobs: IO[bytes]) -> threading.Thread:
-    """A thread that ends when the parent has another job, and ends the process if the parent has gone."""
-    listener = threading.Thread(target=lambda: jobs.read(1) or os._exit(1), daemon=True)
-    listener.start()
-    return listener
+class _Parent:
+    """The worker's ends of its pipes."""
+
+    def __init__(self, jobs: IO[bytes], results: IO[bytes]) -> None:
+        self.jobs, self.results = jobs, results
+        self._listen()
+
+    def read(self) -> Any:
+        self.listener.join()
+        message = pickle.load(self.jobs)
+        self._listen()
+        return message
+
+    def _listen(self) -> None:
+        """The thread ends when the parent has more to say, and ends the process if the parent has gone."""
+        self.listener = threading.Thread(target=lambda: self.jobs.read(1) or os._exit(1), daemon=True)
+        self.listener.start()
+
+
+_parent: _Parent | None = None
+
+
+def ask_parent(question: object) -> Any:
+    """From the thread that runs the job of a `Child` with an `answer`."""
+    assert _parent
+    send(_parent.results, Message.QUESTION, question)
+    return _parent.read()
