@@ -12,6 +12,7 @@ import numpy as np
 from qtools.dtypes import Array
 
 _TINY = 1e-300
+_MOST_DOUBT, _HEAVY_TAIL = 8, 0.33  # at a decay of that share of the peak
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,12 @@ class Tails:
         # From two moments, so that a channel which fired only once gets a long tail, not a short one.
         decay = np.square(excess).sum(1) / np.maximum(2 * total, _TINY)
         return Tails(start, decay, total / np.maximum(decay, _TINY), peaks.max(1))
+
+    @property
+    def doubt(self) -> float:
+        """How many times too small a channel's peak may be. Where few samples make the peaks, as when one in ten is
+        loud, channels differ by chance alone."""
+        return float(_MOST_DOUBT ** min(self.decay.sum() / (self.peak.sum() + _TINY) / _HEAVY_TAIL, 1) ** 4)
 
     def bounds(self, rounded: float, steps: int, limits: Array, *, jointly: bool) -> Array:
         """[2, channels], or `jointly` [2, 1]: the best bounds for an encoding of that many steps.

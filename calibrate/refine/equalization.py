@@ -89,6 +89,7 @@ def _noise_sources(
     for tensor, own in labels.items():
         is_capped, steps = tensor in consumers.clamped, 2 ** dtypes.BITS[types.get(tensor.name, FLOAT)] - 1
         reach = np.maximum(consumers.bounds(tensor, jointly=False), consumers.tails[tensor].peak * is_capped)
+        reach = np.minimum(reach * consumers.tails[tensor].doubt, reach.max(1, keepdims=True))
         activations.append(
             Activation(own, reach, statistics.felt(tensor.name, len(own))[0], min(steps, 65535), is_capped)
         )

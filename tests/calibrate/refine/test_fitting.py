@@ -6,6 +6,7 @@ import pytest
 from calibrate import calibrate
 from calibrate.methods.gptq import Hessian
 from calibrate.options import STEPS
+from calibrate.refine.fitting.integer import _steady_error
 from calibrate.refine.fitting.patches import Patches
 from calibrate.targets import target_for
 from qtools.formats import read_model
@@ -78,3 +79,13 @@ def test_the_rounded_weights_reach_the_file(case, always_refined):
     stored, nearest = layer.matrix(op.input(1).values) * scales, np.rint(exact / plain_scales) * plain_scales
     ours, plain = (np.square(unseen @ (w - exact).swapaxes(1, 2)).sum() for w in (stored, nearest))
     assert ours < 0.8 * plain
+
+
+def test_the_bias_takes_only_the_error_that_is_seen_and_steady():
+    rng, counts = np.random.default_rng(0), np.full(20, 50)
+    is_open = rng.random((1, 1000, 64)) < 0.3
+    steady = _steady_error(np.where(is_open, 0.5, -9) + rng.normal(size=is_open.shape), is_open, counts)
+    assert np.abs(steady - 0.5).max() < 0.2
+    by_chance = rng.normal(size=(1, 20, 64)).repeat(50, axis=1)
+    plain = by_chance.mean(1)
+    assert np.square(_steady_error(by_chance, is_open, counts)).sum() < 0.1 * np.square(plain).sum()
