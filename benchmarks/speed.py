@@ -43,6 +43,18 @@ def cases(args: argparse.Namespace, scratch: Path) -> None:
     print("A geometric mean leaves out the cases on which either side fails.\n")
 
 
+def release(args: argparse.Namespace, scratch: Path) -> None:
+    if not args.earlier:
+        return
+    found = {}
+    for case in args.cases:
+        now = _calibrate(case / "model.tflite", case / "calib.npz", "default", scratch)
+        earlier = ["env", f"PYTHONPATH={args.earlier.resolve()}", *now]
+        found[case.name] = run_in_turn({"now": now, "earlier": earlier}, args.rounds, args.patience)
+    for title, measure in (("seconds", "seconds"), ("peak MiB", "mebibytes")):
+        _compare(f"The default beside an earlier release, in {title}", found, [("now", "earlier")], measure)
+
+
 def samples(args: argparse.Namespace, scratch: Path) -> None:
     folders = [_generate("images", count, scratch) for count in (SAMPLES, 10 * SAMPLES)]
     rows = [
@@ -84,7 +96,7 @@ def large(args: argparse.Namespace, scratch: Path) -> None:
     _table("A model over 2 GB at `--effort fast`, one run", header, [[*row, _number(ratio(runs, size, "mebibytes"))]])
 
 
-PARTS = {part.__name__: part for part in (cases, samples, operators, startup, large)}
+PARTS = {part.__name__: part for part in (cases, release, samples, operators, startup, large)}
 
 
 def _calibrate(model: Path, data: Path, effort: str, scratch: Path) -> Command:
@@ -149,6 +161,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--peers", type=Path, metavar="SCRIPT")
     parser.add_argument("--peer-python", type=Path, default=sys.executable, metavar="PYTHON")
+    parser.add_argument("--earlier", type=Path, metavar="CHECKOUT", help="of a release to compare with")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--patience", type=float, default=20, metavar="SECONDS", help="no more rounds after this long")
     parser.add_argument("--cases", metavar="A,B", help="default: all")

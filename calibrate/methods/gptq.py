@@ -146,16 +146,6 @@ def limit_rows(residual: Array) -> None:
     residual *= np.minimum(most / np.maximum(sizes, 1e-20), 1)[..., None]
 
 
-def clip_for_few_levels(weights: Array, limit: int) -> Array:
-    """Clip each row of [groups, out, in] where its squared error after rounding to +-limit is least."""
-    peaks = np.maximum(np.abs(weights).max(-1, keepdims=True), 1e-20)
-    shares = np.linspace(1, 0.4, 9, dtype=np.float32)
-    steps = (peaks * share / limit for share in shares)
-    errors = [np.square(np.clip(np.rint(weights / step), -limit, limit) * step - weights).sum(-1) for step in steps]
-    bounds = peaks * shares[np.argmin(errors, axis=0)][..., None]
-    return np.asarray(np.clip(weights, -bounds, bounds))
-
-
 def _gram(rows: Array, spread: Spread) -> Array:
     groups, _, width = rows.shape
     if width < 2 * _PANEL:

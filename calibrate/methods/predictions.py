@@ -37,6 +37,7 @@ def describe_language(figures: dict[str, float]) -> str:
     )
 
 
+@np.errstate(invalid="ignore")  # a damaged model gives NaN, which the figures then show
 def _log_softmax(logits: Array) -> Array:
     shifted = logits.astype(np.float64) - logits.max()
     return np.asarray(shifted - np.log(np.exp(shifted).sum()))

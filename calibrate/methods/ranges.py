@@ -87,7 +87,7 @@ def grid_step(values: Array) -> float | None:
     """The step of which all the values are whole multiples, if there is one: pixels, or decoded int8 features."""
     ordered = np.sort(np.append(values, np.float32(0)))  # np.unique would import numpy.ma, which is slow
     levels = ordered[np.append(True, ordered[1:] != ordered[:-1])].astype(np.float64)
-    if not 2 <= len(levels) <= 257:
+    if not 2 <= len(levels) <= 257 or not np.isfinite(levels).all():
         return None
     # Float16 storage blurs the gaps, so the smallest is only a first guess.
     gaps = np.diff(levels)

@@ -1,6 +1,7 @@
 """Float model -> float model that computes the same and quantizes well. One rewrite a file."""
 
 from calibrate.context import Context, Remarks
+from calibrate.prepare.activations import fuse_activations
 from calibrate.prepare.balancing import balance_joined_features
 from calibrate.prepare.biases import complete_layers
 from calibrate.prepare.casts import cast_ids_first
@@ -56,6 +57,7 @@ REPAIRS: tuple[Rewrite, ...] = (
     replace_loops,
     fuse_unrolled_lstms,
     rebuild_norms,
+    fuse_activations,
 )
 # These remove operators that a recipe may name.
 REPLACING: tuple[Rewrite, ...] = (
@@ -66,6 +68,7 @@ REPLACING: tuple[Rewrite, ...] = (
     balance_joined_features,
     replace_loops,
     fuse_unrolled_lstms,
+    fuse_activations,
 )
 LOWERINGS: tuple[Rewrite, ...] = (spell_out_norms, lower_operators)  # into operators that the target runs
 FOR_FLOAT_ACTIVATIONS: tuple[Rewrite, ...] = (remove_idle_masks, complete_layers, use_weight_kernels)

@@ -38,11 +38,12 @@ class Budget:
     patches: int
     patch_values: int
     seconds: float  # of `Work`, for running the samples of an all-integer model
+    products: float  # for the search of one int4 layer
 
 
 BUDGETS = {
-    "default": Budget(40 << 20, 100, 400, 4096, 1 << 21, 3),
-    "max": Budget(200 << 20, 512, 4096, 32768, 1 << 24, 60),
+    "default": Budget(40 << 20, 100, 400, 4096, 1 << 21, 3, 5e8),
+    "max": Budget(200 << 20, 512, 4096, 32768, 1 << 24, 60, 2e10),
 }
 _PATCHES_PER_COLUMN, _FEWEST_PATCHES, _FEWEST_SAMPLES, _FEWEST_TO_CHECK = 3, 256, 4, 10
 _FITTING = frozenset({"rounding", "correction"})
@@ -150,7 +151,11 @@ class _Task:
     ) -> list[IntegerWeights]:
         def fit() -> list[IntegerWeights]:
             if self.plan.is_integer(ops[0]):
-                return [fit_integer_layer(self.plan, ops[0], seen, self.steps, others, given, crew.anywhere)]
+                return [
+                    fit_integer_layer(
+                        self.plan, ops[0], seen, self.steps, others, given, crew.anywhere, self.budget.products
+                    )
+                ]
             return fit_stored_layers(self.plan, ops, seen, self.steps, others, crew.anywhere)
 
         if not self.checkpoint:

@@ -5,7 +5,8 @@ from functools import partial
 
 import numpy as np
 
-from calibrate.methods.gptq import Hessian, Spread, clip_for_few_levels, column_blocks, in_turn, limit_rows, round_block
+from calibrate.methods.few_levels import round_to_few_levels
+from calibrate.methods.gptq import Hessian, Spread, column_blocks, in_turn, limit_rows, round_block
 from calibrate.methods.weights import IntegerWeights, round_to_nearest
 from calibrate.plan import Plan
 from calibrate.refine.fitting.patches import Observed
@@ -24,8 +25,12 @@ def fit_integer_layer(
     others: Sequence[Array],
     given: IntegerWeights | None,
     spread: Spread = in_turn,
+    products: float = 0,
 ) -> IntegerWeights:
-    """`others` are the float patches of the weights' other readers. With `given` weights, only the bias is fitted."""
+    """`others` are the float patches of the weights' other readers. With `given` weights, only the bias is fitted.
+
+    `products` are those that a search for int4 scales may take.
+    """
     layer, dtype = plan.weight_sets[op].layers[op], plan.weight_type(op)
     matrix, bias = real_weights(op, layer)
     input_scale, limit = plan.read_as[op, layer.data].scale, integer_limits(dtype)[1]
@@ -58,8 +63,12 @@ def fit_integer_layer(
         hessian = Hessian(patches, seen.checked * ("correction" in steps), others, spread=spread)
         if "correction" in steps:
             wanted = np.clip(weights + hessian.regress(residual), -_GROWTH * limit, _GROWTH * limit)
-        if "rounding" in steps:
-            scales = safe_scales(plan, op, unit * (clip_for_few_levels(wanted, limit) if limit < 127 else wanted))
+        if "rounding" in steps and limit < 127:
+            floor = safe_scales(plan, op, wanted * unit / 4) / unit[..., 0]
+            integers, scales = round_to_few_levels(hessian, wanted, limit, floor, products, plan.per_channel(op))
+            scales = (scales * unit[..., 0]).astype(np.float32)
+        elif "rounding" in steps:
+            scales = safe_scales(plan, op, unit * wanted)
             if plan.per_channel(op):
                 scales = scales * hessian.best_stretch(wanted * (unit / scales[..., None]), limit)
             integers = hessian.round(wanted * (unit / scales[..., None]), (-limit, limit), pairs=plan.limits_pairs(op))

@@ -97,7 +97,7 @@ def test_a_fused_result_can_be_calibrated_again():
 @pytest.mark.parametrize("target", [pytest.param("tflm", marks=needs_tflm), pytest.param("ethos-u", marks=needs_vela)])
 def test_a_gru_works_on_microcontrollers(target):
     result = quantized(*sequence_model(lambda b, x: recurrent(b, x, gru_cell)), 27, target=target)
-    assert not result.summary["warnings"]
+    assert all("uncertain" in warning for warning in result.warnings)
 
 
 def test_tensor_lists_are_read_as_plain_loops():

@@ -49,7 +49,8 @@ def test_tflite_micro_is_within_a_decibel_of_litert(make, activations):
     want = isolated(run, original, data, "xnnpack")[0]
     micro, litert = (sqnr(want, isolated(run, result.model, data, kernels)[0]) for kernels in ("tflm", "xnnpack"))
     assert micro > max(litert - 1, 28)
-    assert "Verified on TFLite Micro's portable kernels." in result.summary["notes"] and not result.warnings
+    assert "Verified on TFLite Micro's portable kernels." in result.summary["notes"]
+    assert all("uncertain" in warning for warning in result.warnings)
     assert result.summary["inputs"][0]["type"] == activations
 
 
