@@ -46,7 +46,7 @@ def _best_for_nearest(weights: Array, peaks: Array, limit: int, per_channel: boo
         [np.square(np.rint(weights / s).clip(-limit - 1, limit) * s - weights).sum(-1) for s in steps[..., None]]
     )
     errors = errors if per_channel else np.broadcast_to(errors.sum((1, 2), keepdims=True), errors.shape)
-    return np.take_along_axis(steps, errors.argmin(0)[None], 0)[0]
+    return np.asarray(np.take_along_axis(steps, errors.argmin(0)[None], 0)[0])
 
 
 def _descend(hessian: Hessian, weights: Array, integers: Array, limit: int) -> Array:

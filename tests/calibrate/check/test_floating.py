@@ -78,7 +78,7 @@ def test_the_finding_tells_what_litert_does(kind, dtype, scales, dequantize):
     content, data = build(kind, weights, dequantize)
     (wanted,) = run_litert(build(kind, Tensor.constant("w", real_values(weights)))[0], data)
     try:
-        (results,) = Workers(1).stream(partial(run_both, content, data), 1, "")
+        (results,) = Workers(1).stream(partial(run_both, content, data), [1], "")
         with np.errstate(all="ignore"):
             seen = set() if all(sqnr(wanted, got) > 30 for got in results) else {"silent"}
     except RuntimeFailure as failure:

@@ -72,7 +72,7 @@ def behaviour(model, target):
     seen = set()
     for kernels in ["tflm"] if target == "tflm" else ["xnnpack", "builtin"]:
         try:
-            (error,) = Workers(1).stream(partial(steps_off, model, kernels), 1, "")
+            (error,) = Workers(1).stream(partial(steps_off, model, kernels), [1], "")
             seen.add(S if error > 3 else None)
         except RuntimeFailure as failure:
             seen.add("aborts" if "crashed" in str(failure) else "rejected")

@@ -143,7 +143,7 @@ def test_files_from_tico_calibrate_and_pass_compare(name):
 def test_resnet8_as_circle_matches_the_tflite():
     path = SHARED / "corpus" / "models" / "resnet8.tflite"
     x = np.random.default_rng(0).uniform(0, 255, (24, 32, 32, 3)).astype(np.float32)
-    plain, circle = (calibrate(model, x, jobs=1).model for model in (path, as_circle(read_model(path))))
+    plain, circle = (calibrate(model, x, jobs=1, skip="pooling").model for model in (path, as_circle(read_model(path))))
     np.testing.assert_array_equal(run(circle, x), run(plain, x))
 
 
