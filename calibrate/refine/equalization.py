@@ -83,7 +83,11 @@ def equalize(model: Model, candidate: Candidate) -> dict[str, Array]:
 def _noise_sources(
     model: Model, candidate: Candidate, consumers: Consumers, labels: Mapping[Tensor, Array]
 ) -> tuple[list[Activation], list[Weights]]:
-    plan, statistics = candidate.plan, candidate.statistics
+    # Goals change precisions after this step, and the recipe that they save must give the same bytes.
+    uniform = (
+        replace(candidate, scheme=replace(candidate.scheme, overrides={})) if candidate.scheme.overrides else candidate
+    )
+    plan, statistics = uniform.plan, candidate.statistics
     types = {tensor.name: encoding.dtype for tensor, encoding in plan.made_as.items()}
     activations, layers = [], []
     for tensor, own in labels.items():

@@ -23,11 +23,7 @@ def refine_global_pools(candidate: Candidate) -> Candidate:
     context = candidate.context
     if context.options.statistics or not any(map(_is_global_pool, candidate.model.ops())):
         return candidate
-    if context.format == "tflite" and not context.target.is_micro:
-        means = _as_means(candidate)
-        if len(means.choices.unmatched) <= len(candidate.choices.unmatched):  # a recipe may name the pool by its type
-            return means
-    return _as_parts(candidate)
+    return _as_means(candidate) if context.format == "tflite" and not context.target.is_micro else _as_parts(candidate)
 
 
 def _as_means(candidate: Candidate) -> Candidate:
@@ -37,6 +33,8 @@ def _as_means(candidate: Candidate) -> Candidate:
         pool.inputs.append(Tensor.constant(f"{pool.outputs[0].name}/axes", [1, 2], "int32"))
         notes.append(f"AVERAGE_POOL_2D {pool.outputs[0].name!r} became a MEAN, whose result has a range of its own.")
     name_uniquely(model)
+    if candidate.choices.unmatched:  # a recipe may give either type
+        return Candidate.of(candidate.context, model, candidate.statistics, [*candidate.remarks, *notes])
     return candidate.with_model(model, candidate.statistics, notes)
 
 

@@ -48,7 +48,9 @@ BETWEEN = {
     "transposed": transposed,
 }
 
-LONE = {"relu": lambda b, x, h: b.op("RELU", [h]), "relu6": lambda b, x, h: b.op("RELU6", [h])}
+LONE = {  # behind a pool, or they would be fused
+    kind.lower(): lambda b, x, h, kind=kind: b.op(kind, [pool("MAX_POOL_2D")(b, x, h)]) for kind in ("RELU", "RELU6")
+}
 
 
 def equalized(content, data):
@@ -69,7 +71,7 @@ def test_the_float_function_is_unchanged(between, activation):
     h = uneven(b, x, activation, gain=5, name="h")  # the widest channel runs into ReLU6's clamp
     content = b.bytes(b.dense((BETWEEN | LONE)[between](b, x, h), 4))
     after, factors, fitted = equalized(content, b.samples(24))
-    assert factors["h"].max() > 10
+    assert factors["h"].max() > 3 * factors["h"].min()
     clamps = activation == RELU6 or between == "relu6"  # those are kept for values that calibration has seen
     assert worst_sqnr(content, after, fitted if clamps else {"x": 3 * b.samples(10)["x"]}) > 100
 

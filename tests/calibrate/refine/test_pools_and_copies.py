@@ -15,9 +15,11 @@ from tests.calibrate.report.support import spoiled
 from tests.calibrate.support import kinds
 from tests.support import KERNELS, VALID, Builder, worst_sqnr
 
+MICRO = {"target": "tflm", "io": "float32"}
 
-def after(step, content, data):
-    return step(make_baseline(load(content, data, Options()))).model
+
+def after(step, content, data, **options):
+    return step(make_baseline(load(content, data, Options(**options)))).model
 
 
 def pooled_net(head):
@@ -33,13 +35,29 @@ def pooled_net(head):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("head", ["dense", "conv"])
+def test_a_pool_becomes_a_mean_that_a_recipe_can_name_by_either_type(head, always_refined, tmp_path):
+    b, content = pooled_net(head)
+    data, unseen = b.samples(64), b.samples(64)
+    assert worst_sqnr(content, write_model(after(refine_global_pools, content, data)), unseen) > 100
+    mean, pool = (calibrate(content, data, skip=skip).model for skip in ((), ["pooling"]))
+    assert kinds(mean) == [kind.replace("AVERAGE_POOL_2D", "MEAN") for kind in kinds(pool)]
+    for kernels in KERNELS:
+        assert worst_sqnr(content, mean, unseen, kernels) > worst_sqnr(content, pool, unseen, kernels) + 2
+    for kind in ("AVERAGE_POOL_2D", "MEAN"):
+        (tmp_path / "recipe.toml").write_text(f'[[operator]]\ntype = "{kind}"\nprecision = "float32"')
+        operators = calibrate(content, data, recipe=tmp_path / "recipe.toml").operators
+        assert list(operators.type[operators.precision == "float32"]) == ["MEAN"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("head", ["dense", "conv"])
 def test_a_split_pool_computes_the_same_and_rounds_better(head, always_refined):
     b, content = pooled_net(head)
     data, unseen = b.samples(64), b.samples(64)
-    model = after(refine_global_pools, content, data)
+    model = after(refine_global_pools, content, data, **MICRO)
     assert next(op for op in model.ops() if op.kind == "AVERAGE_POOL_2D").outputs[0].shape == (1, 2, 2, 16)
     assert worst_sqnr(content, write_model(model), unseen) > 100
-    split, whole = (calibrate(content, data, skip=skip).model for skip in ((), ["pooling"]))
+    split, whole = (calibrate(content, data, skip=skip, **MICRO).model for skip in ((), ["pooling"]))
     assert kinds(split) == kinds(whole)
     assert len(split) < 1.05 * len(whole)
     for kernels in KERNELS:
@@ -47,10 +65,11 @@ def test_a_split_pool_computes_the_same_and_rounds_better(head, always_refined):
 
 
 @pytest.mark.slow
-def test_a_spoiled_scale_before_a_split_pool_is_blamed_on_its_own_layer():
+@pytest.mark.parametrize("options", [{}, MICRO])
+def test_a_spoiled_scale_before_a_pool_is_blamed_on_its_own_layer(options):
     b, content = pooled_net("dense")
     data, name = b.samples(64), b.ops[1].outputs[0].name
-    good = calibrate(content, data).model
+    good = calibrate(content, data, **options).model
     assert len(compare(content, good, data).layers) == 1 + len(b.ops)
     assert compare(content, spoiled(good, name, 16), data).findings[0].tensor == name
 
@@ -59,7 +78,7 @@ def test_a_spoiled_scale_before_a_split_pool_is_blamed_on_its_own_layer():
 def test_a_pool_that_is_also_an_output_is_left_whole():
     b, _ = pooled_net("conv")
     content = b.bytes(b.ops[-2].outputs[0], b.ops[-1].outputs[0])
-    assert not any("AVERAGE_POOL_2D" in note for note in calibrate(content, b.samples(16)).summary["notes"])
+    assert not any("AVERAGE_POOL_2D" in note for note in calibrate(content, b.samples(16), **MICRO).summary["notes"])
 
 
 def net_with_dead_channels(weight_in_dead_channels=0.0):

@@ -110,7 +110,8 @@ def test_correction_removes_the_bias_that_rounding_leaves():
 def test_a_range_stops_where_its_reader_stops_caring(reader, lowest, highest, always_refined):
     b = Builder()
     wide = b.dense(b.input("x", (1, 16)), 16, weights=b.rng.normal(size=(16, 16)) * 3, name="wide")
-    row = calibrate(b.bytes(b.op(reader, [wide])), b.samples(200)).tensors.set_index("name").loc["wide"]
+    apart = b.op("RESHAPE", [wide, [1, 4, 4]], (1, 4, 4))  # or a ReLU would be fused
+    row = calibrate(b.bytes(b.op(reader, [apart])), b.samples(200)).tensors.set_index("name").loc["wide"]
     assert row["min"] < -20 and lowest <= row.range_min and row.range_max <= highest
 
 
