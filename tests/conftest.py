@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from calibrate.runtime import isolation
+from calibrate.summary import speed
 from tests.portable import remove_unportable_calls
 
 IS_SINGLE_THREADED = isolation.is_single_threaded
@@ -16,6 +17,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     isolation.is_single_threaded = lambda: True
+    speed._NOTICEABLE_SECONDS = 1.0  # a busy machine must not make a tiny model look slow
     config.addinivalue_line("filterwarnings", "ignore:.*use of fork:DeprecationWarning")
     if config.getoption("--portable"):
         remove_unportable_calls()

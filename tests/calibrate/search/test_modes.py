@@ -68,7 +68,7 @@ def test_attention_stays_on_xnnpack_without_its_idle_mask():
 
 
 def test_a_slow_result_is_told_so_and_no_timing_changes_the_bytes(monkeypatch):
-    usual, times = calibrate(*cnn(), effort="fast"), iter([Timing(5e-3), Timing(1e-3)])
+    usual, times = calibrate(*cnn(), effort="fast"), iter([Timing(5.0), Timing(1.0)])
     assert usual.summary["speed"]["ms"] > 0 and usual.summary["speed"]["float_ms"] > 0
     monkeypatch.setattr(reference, "_quickest", lambda _: next(times))
     slow = calibrate(*cnn(), effort="fast")
