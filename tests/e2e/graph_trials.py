@@ -68,7 +68,7 @@ def graph_of(seed):
 class _SameProcess(contextlib.AbstractContextManager):
     """In place of a `Child`: on graphs this small, starting children is most of the work."""
 
-    def __init__(self, job):
+    def __init__(self, job, answer=None):
         self.receive = iter(job()).__next__
 
     def __exit__(self, *details):
