@@ -17,6 +17,7 @@ _SATURATION_FOR_INT16 = 1.9  # a sigmoid-like function takes this much longer to
 _PAST_THRESHOLD = 1.25
 _POOLING_GAIN = 2.0
 _CLIPPING_COST = 0.3
+_STEPWISE = {"SIGN", "CEIL", "FLOOR", "ROUND", "FLOOR_DIV", "FLOOR_MOD", "CAST"}
 
 
 class Consumers:
@@ -80,6 +81,7 @@ class Consumers:
     def _trace(self, graph: Graph) -> None:
         self.consumers |= graph.consumers()
         made = [(tensor, op) for op in reversed(graph.ops) for tensor in op.outputs]
+        before_jumps: set[Tensor] = set()
         for tensor, maker in [*made, *((tensor, None) for tensor in graph.inputs)]:
             if tensor.dtype != FLOAT:
                 continue
@@ -90,6 +92,10 @@ class Consumers:
             if self.consumers[tensor] and tensor not in self.outputs:
                 needs = np.broadcast_arrays(*(self._need(op, tensor) for op in self.consumers[tensor]))
                 limits = np.minimum(limits, np.max(needs, axis=0))
+            if any(_jumps(self.table, op) or before_jumps.intersection(op.outputs) for op in self.consumers[tensor]):
+                before_jumps.add(tensor)
+                if tensor in self.tails:  # the error of a jump grows with the step, and clipping seldom causes one
+                    limits = np.minimum(limits, self.tails[tensor].peak.max(1, keepdims=True))
             self.limits[tensor] = limits
 
     def _need(self, op: Op, tensor: Tensor) -> Array:
@@ -137,6 +143,11 @@ class Consumers:
 def saturates(rule: Rule) -> bool:
     """Whether far inputs make no difference only because the result is rounded."""
     return rule.normalizes_rows or (rule.useful_input != EVERYTHING and not rule.clamps)
+
+
+def _jumps(table: Table, op: Op) -> bool:
+    rule = table.get(op)
+    return op.kind in _STEPWISE or bool(rule and rule.rounds is not None) or any(t.dtype == "bool" for t in op.outputs)
 
 
 def _passes_on(rule: Rule) -> bool:

@@ -115,6 +115,17 @@ def test_a_range_stops_where_its_reader_stops_caring(reader, lowest, highest, al
     assert row["min"] < -20 and lowest <= row.range_min and row.range_max <= highest
 
 
+def test_a_range_before_a_jump_gets_no_room(always_refined):
+    def room(reader):
+        b = Builder()
+        wide = b.dense(b.input("x", (1, 16)), 4, name="wide")
+        result = calibrate(b.bytes(b.op(reader, [b.op("NEG", [wide])])), b.samples(40), skip="equalization")
+        row = result.tensors.set_index("name").loc["wide"]
+        return (row.range_max - row.range_min) / (row["max"] - row["min"])
+
+    assert room("CEIL") < 1.01 < room("ABS")
+
+
 @pytest.mark.slow
 def test_one_corrupt_sample_is_named_and_left_out():
     model, data = cnn(100)
