@@ -37,7 +37,9 @@ def add_saliency(context: Context, model: Model, statistics: Statistics) -> Stat
     count = work.samples_in(_SECONDS.get(effort, _DEFAULT_SECONDS), _FEWEST, _MOST.get(effort, _DEFAULT_MOST))
     logits = {op.outputs[0].name: op.input(0).name for op, _ in softmax_outputs(model, context.table).values()}
     probe = expose(runnable, {tensor.name for tensor in tensors})
-    ends = {tensor.name for graph in graphs for tensor in graph.outputs}
+    extremes = statistics.per_sample()
+    names = (tensor.name for graph in graphs for tensor in graph.outputs)
+    ends = {name: float(np.abs(extremes[name]).max(0).mean()) for name in names if len(extremes.get(name, [()])[0])}
     start = partial(_start, probe, context.table, context.samples, ends, logits)
     found: dict[str, list[Array]] = {}
     for part in context.workers.map(start, context.spread(context.fitted, count), "Measuring saliency", smallest=2):
@@ -54,7 +56,7 @@ def add_saliency(context: Context, model: Model, statistics: Statistics) -> Stat
 
 
 def _start(
-    probe: Probe, table: Table, samples: Samples, ends: set[str], logits: dict[str, str]
+    probe: Probe, table: Table, samples: Samples, ends: dict[str, float], logits: dict[str, str]
 ) -> Callable[[Shard], list[tuple[str, Array]]]:
     runner = probe.runnable.open()
 
@@ -66,7 +68,7 @@ def _start(
                 t: x for t, x in zip(graph.outputs, runner.visit(sample), strict=True) if x.size and x.dtype == "f"
             }
             named, producers, seeds = {tensor.name: tensor for tensor in values}, graph.producers(), {}
-            for tensor in (tensor for tensor in values if tensor.name in ends):
+            for tensor, peak in [(tensor, ends[tensor.name]) for tensor in values if tensor.name in ends]:
                 while (
                     tensor.name not in logits
                     and (op := producers.get(tensor))
@@ -76,7 +78,7 @@ def _start(
                     tensor = op.input(0)
                 source = named.get(logits.get(tensor.name, tensor.name))
                 if source is not None:
-                    seeds[source] = _seed(values[source], tensor.name in logits, rng)
+                    seeds[source] = _seed(values[source], tensor.name in logits, peak, rng)
             with one_blas_thread(), np.errstate(all="ignore"):
                 for tensor, gradient in backpropagate(graph, table, values, seeds, rng):
                     if gradient.ndim:
@@ -93,11 +95,12 @@ def _start(
     return measure
 
 
-def _seed(values: Array, are_logits: bool, rng: np.random.Generator) -> Array:
-    """A random direction in the output, of such a size that all outputs count by their relative error."""
+def _seed(values: Array, are_logits: bool, usual_peak: float, rng: np.random.Generator) -> Array:
+    """A random direction in the output, of such a size that all outputs count by their relative error. A sample
+    whose output happens to be near zero counts no more than a usual one."""
     direction = rng.standard_normal(values.shape, np.float32)
     if not are_logits:
-        return np.asarray(direction / (np.linalg.norm(values) or 1), np.float32)
+        return np.asarray(direction / (max(float(np.linalg.norm(values)), usual_peak) or 1), np.float32)
     shares = np.exp((values - values.max(-1, keepdims=True)) / _TEMPERATURE)
     shares /= shares.sum(-1, keepdims=True)
     gradient = shares * (direction - (shares * direction).sum(-1, keepdims=True))
