@@ -92,7 +92,10 @@ class Consumers:
             if self.consumers[tensor] and tensor not in self.outputs:
                 needs = np.broadcast_arrays(*(self._need(op, tensor) for op in self.consumers[tensor]))
                 limits = np.minimum(limits, np.max(needs, axis=0))
-            if any(_jumps(self.table, op) or before_jumps.intersection(op.outputs) for op in self.consumers[tensor]):
+            readers = [] if tensor in self.outputs else self.consumers[tensor]
+            if readers and all(
+                _jumps(self.table, op) or (op.outputs and before_jumps.issuperset(op.outputs)) for op in readers
+            ):
                 before_jumps.add(tensor)
                 if tensor in self.tails:  # the error of a jump grows with the step, and clipping seldom causes one
                     limits = np.minimum(limits, self.tails[tensor].peak.max(1, keepdims=True))
