@@ -28,7 +28,8 @@ class Checkpoint:
     @staticmethod
     def of(candidate: Candidate, folder: Path) -> "Checkpoint":
         digest = hashlib.sha256(candidate.content)  # which holds every scale and form
-        digest.update(repr((__version__, VERSION, sorted(candidate.context.options.steps))).encode())
+        options = candidate.context.options
+        digest.update(repr((__version__, VERSION, options.effort, sorted(options.steps))).encode())
         return Checkpoint(folder, digest.digest())
 
     def recall(self, inputs: Iterable[Array], fit: Callable[[], list[IntegerWeights]]) -> list[IntegerWeights]:
