@@ -106,5 +106,5 @@ class Candidate:
 class Step:
     """One way to a better candidate. Where it has nothing to do, it returns the one that it was given."""
 
-    name: str | None  # as --skip knows it; None always runs
+    name: str  # as --skip knows it
     run: Callable[[Candidate], Candidate]

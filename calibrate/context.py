@@ -37,6 +37,7 @@ class Context:
     source: ModelSource = b""
     paths: Sequence[object] = ()  # never to be written over
     reference: Reference | None = None  # the user's float model on the held-out samples or, without any, on a few
+    keeps_names: bool = False  # the recipe names tensors that some rewrites would remove, so those are left out
 
     @property
     def table(self) -> Table:

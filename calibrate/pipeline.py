@@ -27,8 +27,6 @@ from qtools.formats import ModelSource
 REWRITES = (  # they add operators or weights, and measure the model again
     Step("equalization", separate_outliers),
     Step("pooling", refine_global_pools),
-    Step(None, check_recipe),  # it may name what those make
-    Step(None, save_statistics),  # the steps below need no more than these
 )
 STEPS = (
     Step("duplication", duplicate_channels),
@@ -68,10 +66,8 @@ def run(model: ModelSource, data: DataSource | None, options: Options, rerun: Ru
 def quantize(loaded: Loaded) -> Selection:
     """For one choice of activations."""
     options = loaded.context.options
-    baseline = make_baseline(loaded)
-    refuse_float_operators(baseline)
-    rewritten = refine(baseline, REWRITES)
-    refined = refine(rewritten, STEPS)
+    baseline, rewritten = rewrite_float_model(loaded)
+    refined = refine(save_statistics(check_recipe(rewritten)), STEPS)  # these need no more than the statistics
     widened = widen(refined, loaded.reference)
     candidates = (widened(baseline), widened(rewritten), widened(refined))
     selection = select(*candidates, loaded)
@@ -88,9 +84,24 @@ def quantize(loaded: Loaded) -> Selection:
     return Selection(loaded, outcome.candidate, goal=Goal(outcome.met, outcome.sentence))
 
 
+def rewrite_float_model(loaded: Loaded) -> tuple[Candidate, Candidate]:
+    """The baseline, and what `REWRITES` make of it. A recipe may name what they make, or what a repair removes."""
+
+    def attempt(keeps_names: bool) -> tuple[Candidate, Candidate]:
+        baseline = make_baseline(replace(loaded, context=replace(loaded.context, keeps_names=keeps_names)))
+        if not baseline.choices.unmatched:
+            refuse_float_operators(baseline)
+        return baseline, refine(baseline, REWRITES)
+
+    found = attempt(keeps_names=False)
+    if found[1].choices.unmatched:
+        return min(found, attempt(keeps_names=True), key=lambda pair: len(pair[1].choices.unmatched))
+    return found
+
+
 def refine(candidate: Candidate, steps: Iterable[Step]) -> Candidate:
     context = candidate.context
-    for step in steps:  # those with a name serve fixed ranges
-        if step.name is None or (step.name in context.options.steps and context.needs_ranges):
+    for step in steps:  # they all serve fixed ranges
+        if step.name in context.options.steps and context.needs_ranges:
             candidate = step.run(candidate)
     return candidate

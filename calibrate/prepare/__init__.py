@@ -24,6 +24,7 @@ from calibrate.prepare.norms import rebuild_norms, spell_out_norms
 from calibrate.prepare.rewriting import Prepared, Rewrite, apply, prepare
 from calibrate.prepare.shapes import fix_input_shapes, make_static
 from calibrate.prepare.split_outputs import split_outputs
+from calibrate.prepare.transposes import cancel_transposes
 from calibrate.prepare.weight_kernels import use_weight_kernels
 from qtools.graph import Model
 from qtools.text import counted
@@ -56,6 +57,7 @@ REPAIRS: tuple[Rewrite, ...] = (
     balance_joined_features,
     replace_loops,
     fuse_unrolled_lstms,
+    cancel_transposes,
     rebuild_norms,
     fuse_activations,
 )
@@ -68,6 +70,7 @@ REPLACING: tuple[Rewrite, ...] = (
     balance_joined_features,
     replace_loops,
     fuse_unrolled_lstms,
+    cancel_transposes,
     fuse_activations,
 )
 LOWERINGS: tuple[Rewrite, ...] = (spell_out_norms, lower_operators)  # into operators that the target runs

@@ -1,5 +1,6 @@
 """The first candidate: the prepared float model with its statistics, measured now or read from a file."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from calibrate.candidate import Candidate
@@ -11,7 +12,7 @@ from calibrate.context import Context
 from calibrate.dialects import dialect_of
 from calibrate.load import Loaded
 from calibrate.load.holdout import outlier_warnings
-from calibrate.prepare import REPLACING, prepare
+from calibrate.prepare import REPLACING, Rewrite, prepare
 from calibrate.prepare.norms.standins import has_norms
 from qtools.errors import InputError
 from qtools.files import write_atomically
@@ -31,14 +32,12 @@ def make_baseline(loaded: Loaded) -> Candidate:
         if saved.model:
             remarks += dialect.reshape_interface(saved.model, context)
         return Candidate.of(context, saved.model or loaded.original, saved.statistics, remarks)
+    repairs: Sequence[Rewrite]
     repairs, lowerings = ((), ()) if options.record_only else (dialect.REPAIRS, dialect.LOWERINGS)
     if options.has_float_activations:
         repairs, lowerings = dialect.FOR_FLOAT_ACTIVATIONS, ()
+    repairs = [repair for repair in repairs if not (context.keeps_names and repair in REPLACING)]
     prepared = prepare(repairs, lowerings, loaded.original, context)
-    if unmatched := context.recipe.resolve(prepared.model, options.activations).unmatched:
-        spared = prepare([repair for repair in repairs if repair not in REPLACING], lowerings, loaded.original, context)
-        if len(context.recipe.resolve(spared.model, options.activations).unmatched) < len(unmatched):
-            prepared = spared  # the recipe is for operators that a rewrite would replace
     remarks = [*loaded.remarks, *prepared.remarks, *prepared.lowering_remarks]
     if "equalization" not in options.steps or not has_norms(prepared.whole):
         statistics = measure(context, prepared.model)

@@ -32,7 +32,7 @@ class Stream:
     inside: list[Op] = field(default_factory=list)
     sources: list[Op] = field(default_factory=list)  # layers and AFFINE
     entries: list[Tensor] = field(default_factory=list)  # made by anything else
-    readers: list[Op] = field(default_factory=list)  # NORM and dense layers
+    readers: list[Op] = field(default_factory=list)  # NORM, AFFINE and dense layers
 
     @property
     def norms(self) -> list[Op]:
@@ -98,7 +98,7 @@ def scale_inputs(op: Op, factors: Array) -> None:
 
 
 def find_streams(graph: Graph, shared: Set[Tensor]) -> list[Stream]:
-    """The streams that norms read, and that nothing reads but norms and dense layers. Operators with `shared`
+    """The streams that norms read, and that nothing reads but stand-ins and dense layers. Operators with `shared`
     weights, which may not change, stay outside."""
     producers, consumers = graph.producers(), graph.consumers()
     streams: list[Stream] = []
@@ -124,7 +124,7 @@ def find_streams(graph: Graph, shared: Set[Tensor]) -> list[Stream]:
                 stream.tensors += [end for end in ends if not end.is_constant and end not in stream.tensors]
         seen.update(stream.tensors)
         escapes |= not all(shared.isdisjoint(op.operands) for op in stream.readers)
-        if not escapes and all(op.kind == NORM or is_dense(op) for op in stream.readers):
+        if not escapes and all(op.kind in (NORM, AFFINE) or is_dense(op) for op in stream.readers):
             streams.append(stream)
     return streams
 

@@ -10,19 +10,17 @@ import numpy as np
 
 from calibrate.candidate import Candidate
 from calibrate.data import Samples
-from calibrate.methods.gptq import column_blocks
 from calibrate.methods.weights import IntegerWeights
 from calibrate.plan import FLOATING, Plan
 from calibrate.refine.fitting.checkpoint import Checkpoint
 from calibrate.refine.fitting.frontier import Frontier, values_held
-from calibrate.refine.fitting.integer import fit_integer_layer
+from calibrate.refine.fitting.integer import DEFAULT_PRODUCTS, fit_integer_layer, rounded_apart
 from calibrate.refine.fitting.patches import Observed, Patches
 from calibrate.refine.fitting.recurrent import fit_recurrent_layers
 from calibrate.refine.fitting.stored import fit_stored_layers
 from calibrate.rewrite import nearest_weights, rewrite_integers, set_weights
 from calibrate.rewrite.stored import WeightStore
 from calibrate.rules.layer import Layer
-from calibrate.rules.rule import INT8
 from calibrate.rules.work import Work
 from calibrate.runtime.crew import Crew
 from calibrate.runtime.workers import Shard
@@ -42,7 +40,7 @@ class Budget:
 
 
 BUDGETS = {
-    "default": Budget(40 << 20, 100, 400, 4096, 1 << 21, 3, 5e8),
+    "default": Budget(40 << 20, 100, 400, 4096, 1 << 21, 3, DEFAULT_PRODUCTS),
     "max": Budget(200 << 20, 512, 4096, 32768, 1 << 24, 60, 2e10),
 }
 _PATCHES_PER_COLUMN, _FEWEST_PATCHES, _FEWEST_SAMPLES, _FEWEST_TO_CHECK = 3, 256, 4, 10
@@ -221,14 +219,12 @@ class _Task:
             channels = max(weights.shape[layer.out_axis], 1)
             columns, positions = max(weights.size // channels, 1), max(op.outputs[0].size // channels, 1)
             wanted = min(budget.patches, budget.patch_values // (columns * layer.groups))
-            is_split = self.plan.is_integer(op) and self.plan.weight_type(op) == INT8
-            columns = len(column_blocks(columns)[0]) if is_split else columns
+            columns = len(rounded_apart(self.plan, op, columns, self.steps)[0])
             wanted = max(wanted, _PATCHES_PER_COLUMN * columns, _FEWEST_PATCHES)
             affordable = min(max(budget.live_values // max(int(most_ahead), 1), _FEWEST_SAMPLES), len(indices))
             # More samples cost a run of all that comes before, so they must come in numbers and be enough to help.
-            fewest = budget.fewest_samples // (
-                3 if op in self.plan.stored else 1
-            )  # no fixed range makes samples differ
+            # Without fixed ranges the samples differ less.
+            fewest = budget.fewest_samples // (3 if op in self.plan.stored else 1)
             needed = min(max(wanted // positions, fewest), affordable)
             if not count or (needed >= min(1.5 * count, len(indices)) and 2 * needed * positions >= columns):
                 count = max(needed, count)

@@ -11,9 +11,11 @@ from calibrate.methods.weights import IntegerWeights, round_to_nearest
 from calibrate.plan import Plan
 from calibrate.refine.fitting.patches import Observed
 from calibrate.rewrite import real_weights, safe_scales
+from calibrate.rules.rule import INT8
 from qtools.dtypes import EVERYTHING, Array, integer_limits
 from qtools.graph import Op
 
+DEFAULT_PRODUCTS = 5e8
 _GROWTH = 1.8  # of a weight scale by refitting: the plan leaves room for twice the multiplier
 
 
@@ -25,7 +27,7 @@ def fit_integer_layer(
     others: Sequence[Array],
     given: IntegerWeights | None,
     spread: Spread = in_turn,
-    products: float = 0,
+    products: float = DEFAULT_PRODUCTS,
 ) -> IntegerWeights:
     """`others` are the float patches of the weights' other readers. With `given` weights, only the bias is fitted.
 
@@ -51,36 +53,54 @@ def fit_integer_layer(
     patches -= (mean := patches.mean(1, keepdims=True))
     if given:
         integers, scales = given.matrix, given.scales
-    elif limit >= 127 and "rounding" in steps and len(blocks := column_blocks(matrix.shape[2])) > 1:
-        scales, tasks = unit[..., 0], []
-        for columns in blocks:
-            own, *more = (x.take(columns, 2) for x in (patches, *others))
-            tasks.append(
-                partial(round_block, own, more, weights.take(columns, 2), (-limit, limit), plan.limits_pairs(op))
-            )
-        integers = np.concatenate(spread(tasks), axis=2).take(np.argsort(np.concatenate(blocks)), 2)
+    elif len(blocks := rounded_apart(plan, op, matrix.shape[2], steps)) > 1:
+        integers, scales = _round_blocks(plan, op, weights, [patches, *others], blocks, spread), unit[..., 0]
     else:
         hessian = Hessian(patches, seen.checked * ("correction" in steps), others, spread=spread)
         if "correction" in steps:
             wanted = np.clip(weights + hessian.regress(residual), -_GROWTH * limit, _GROWTH * limit)
-        if "rounding" in steps and limit < 127:
-            floor = safe_scales(plan, op, wanted * unit / 4) / unit[..., 0]
-            integers, scales = round_to_few_levels(hessian, wanted, limit, floor, products, plan.per_channel(op))
-            scales = (scales * unit[..., 0]).astype(np.float32)
-        elif "rounding" in steps:
-            scales = safe_scales(plan, op, unit * wanted)
-            if plan.per_channel(op):
-                scales = scales * hessian.best_stretch(wanted * (unit / scales[..., None]), limit)
-            integers = hessian.round(wanted * (unit / scales[..., None]), (-limit, limit), pairs=plan.limits_pairs(op))
-        else:
-            scales = safe_scales(plan, op, wanted * unit)
-            integers = round_to_nearest(wanted * unit, scales, dtype)
+        integers, scales = _round(plan, op, wanted, unit, hessian if "rounding" in steps else None, products)
     change = (integers * (scales[..., None] / unit) - weights).astype(np.float32).swapaxes(1, 2)
     drift = -(mean @ change)[:, 0]
     if "correction" in steps:
         residual -= patches @ change
         drift = drift + _steady_error(residual, is_open, seen.counts)
     return IntegerWeights(integers, scales, bias + drift * step)
+
+
+def rounded_apart(plan: Plan, op: Op, width: int, steps: Set[str]) -> list[Array]:
+    """The sets of the layer's columns that are fitted each on its own."""
+    is_split = "rounding" in steps and plan.is_integer(op) and plan.weight_type(op) == INT8
+    return column_blocks(width) if is_split else [np.arange(width)]
+
+
+def _round_blocks(
+    plan: Plan, op: Op, weights: Array, patches: Sequence[Array], blocks: list[Array], spread: Spread
+) -> Array:
+    limit, tasks = integer_limits(INT8)[1], []
+    for columns in blocks:
+        own, *others = (x.take(columns, 2) for x in patches)
+        tasks.append(
+            partial(round_block, own, others, weights.take(columns, 2), (-limit, limit), plan.limits_pairs(op))
+        )
+    return np.asarray(np.concatenate(spread(tasks), axis=2).take(np.argsort(np.concatenate(blocks)), 2))
+
+
+def _round(
+    plan: Plan, op: Op, wanted: Array, unit: Array, hessian: Hessian | None, products: float
+) -> tuple[Array, Array]:
+    """Integers and scales for weights that count in `unit`. Without a Hessian they are rounded to nearest."""
+    limit = integer_limits(plan.weight_type(op))[1]
+    if hessian and plan.weight_type(op) != INT8:
+        floor = safe_scales(plan, op, wanted * unit / 4) / unit[..., 0]
+        integers, scales = round_to_few_levels(hessian, wanted, limit, floor, products, plan.per_channel(op))
+        return integers, (scales * unit[..., 0]).astype(np.float32)
+    scales = safe_scales(plan, op, wanted * unit)
+    if not hessian:
+        return round_to_nearest(wanted * unit, scales, plan.weight_type(op)), scales
+    if plan.per_channel(op):
+        scales = scales * hessian.best_stretch(wanted * (unit / scales[..., None]), limit)
+    return hessian.round(wanted * (unit / scales[..., None]), (-limit, limit), pairs=plan.limits_pairs(op)), scales
 
 
 def _steady_error(errors: Array, is_open: Array, counts: Array) -> Array:

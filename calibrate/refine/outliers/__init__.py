@@ -9,6 +9,7 @@ from calibrate.refine.baseline import measure
 from calibrate.refine.outliers.attention import centre_values
 from calibrate.refine.outliers.channels import add_knees, shrink_outlier_channels
 from calibrate.refine.outliers.feedforward import find_blocks, split_blocks
+from calibrate.refine.outliers.sections import cut_streams
 from calibrate.refine.outliers.survey import survey
 from qtools.graph import Model
 from qtools.graph.edit import shared_constants
@@ -46,11 +47,11 @@ def tame_outliers(model: Model, context: Context) -> Remarks:
         found = survey(model, context)
     if knees := sum(add_knees(graph, found) for graph in model.graphs):
         notes.append(f"Gave a second stage to {counted(knees, 'norm')} whose rows differ widely in size.")
-    # With one scale for a whole layer, its weights could not take the outliers.
-    if not context.options.per_tensor and (
-        moved := sum(shrink_outlier_channels(graph, found, shared) for graph in model.graphs)
-    ):
-        notes.append(f"Moved {counted(moved, 'outlier channel')} around the norms into the weights.")
+    if not context.options.per_tensor:  # with one scale for a whole layer, its weights could not take the outliers
+        if not context.keeps_names and (cuts := sum(cut_streams(graph, found, shared) for graph in model.graphs)):
+            notes.append(f"Gave the residual stream new channel scales at {counted(cuts, 'point')}.")
+        if moved := sum(shrink_outlier_channels(graph, found, shared) for graph in model.graphs):
+            notes.append(f"Moved {counted(moved, 'outlier channel')} around the norms into the weights.")
     if centred := sum(map(centre_values, model.graphs)):
         notes.append(f"Took the mean out of the values of {counted(centred, 'attention')} over many keys.")
     return notes

@@ -11,6 +11,7 @@ from qtools.dtypes import Array
 from qtools.graph import Graph, Op, Tensor
 
 _WIDE_SPREAD = 32  # of the rows' sums of squares; beyond it the smallest is left with too few levels
+_WIDE_SPREAD_BESIDE_OUTLIERS = 8  # outlier channels have taken most of the levels already
 _KNEE_BELOW = 32  # the largest sum over the knee, which must itself be a few steps
 _ORDINARY = 1.5  # a channel up to this many times the median one is left alone
 _LEAST_EXCESS = 2
@@ -24,7 +25,8 @@ def add_knees(graph: Graph, found: Survey) -> int:
     consumers, count = graph.consumers(), 0
     for op in (op for op in graph.ops if op in found.energies):
         low, high = found.energies[op]
-        if high > _WIDE_SPREAD * low:
+        has_outliers = op.input(0) in found.peaks and excess_of(found.peaks[op.input(0)]).max() >= _LEAST_EXCESS
+        if high > (_WIDE_SPREAD_BESIDE_OUTLIERS if has_outliers else _WIDE_SPREAD) * low:
             knee, epsilon = max(np.sqrt(low * high), high / _KNEE_BELOW), op.options["epsilon"]
             # With e = s / (s + knee) left of a sum s, (s + epsilon) / (s + knee) is share * e + 1 - share.
             share = 1 - epsilon / knee
@@ -39,9 +41,8 @@ def shrink_outlier_channels(graph: Graph, found: Survey, shared: Set[Tensor]) ->
     """Carry them scaled down from the layers that write them to those that read them. Returns how many there were."""
     consumers, count = graph.consumers(), 0
     for stream in (stream for stream in find_streams(graph, shared) if stream.inside or stream.sources):
-        excess = np.max(
-            [_excess(found.peaks.get(op.input(0), np.ones(op.input(0).shape[-1]))) for op in stream.norms], 0
-        )
+        peaks = [found.peaks[tensor] for tensor in stream.tensors if tensor in found.peaks]
+        excess = np.max([excess_of(own) for own in peaks], 0) if peaks else np.ones(1)
         if excess.max() >= _LEAST_EXCESS:
             scales = _on_grid(excess)
             stream.shrink(scales)
@@ -51,7 +52,7 @@ def shrink_outlier_channels(graph: Graph, found: Survey, shared: Set[Tensor]) ->
     return count
 
 
-def _excess(peaks: Array) -> Array:
+def excess_of(peaks: Array) -> Array:
     ordinary = _ORDINARY * np.median(peaks)
     return np.maximum(peaks / ordinary, 1) if ordinary else np.ones(len(peaks))
 
@@ -68,7 +69,7 @@ def _hand_on(graph: Graph, norm: Op, readers: list[Op], scales: Array, found: Su
     result = norm.outputs[0]
     dense = [op for op in readers if is_dense(op)] if scales.max() > _HARMS_WEIGHTS and result in found.peaks else []
     if dense:
-        milder, copy = _excess(found.peaks[result]) ** _WEIGHTS_SHARE, result.like(f"{result.name}/balanced")
+        milder, copy = excess_of(found.peaks[result]) ** _WEIGHTS_SHARE, result.like(f"{result.name}/balanced")
         graph.ops.insert(graph.ops.index(norm) + 1, affine(result, copy, scales / milder, np.zeros(len(scales))))
     for op in readers:
         op.inputs[0] = copy if op in dense else result

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from calibrate import calibrate
+from calibrate.refine import outliers
 from tests.calibrate.prepare.transformers import (
     attention,
     embed,
@@ -109,3 +110,25 @@ def test_dense_layers_are_spared_an_extreme_scale():
     model, _ = prepared(*built(pre_norm, outlier=100))
     columns = np.abs(model.graphs[0].ops[-1].input(1).values).max(0)
     assert columns.max() < 12 * np.median(columns)
+
+
+def late_outliers(b):
+    """Four channels are ordinary until the last block."""
+    x = embed(b)
+    for size in (1, 1, 1, 40):
+        weights = b.weights((64, 64), 64) * np.where(np.arange(64) < 4, size, 1)[:, None]
+        x = b.op("ADD", [x, b.dense(norm(b, x, rms), 64, weights=weights)])
+    return b.dense(norm(b, x, rms), 10)
+
+
+@pytest.mark.slow
+def test_a_stream_whose_outliers_come_late_is_cut_into_sections(monkeypatch):
+    content, data = built(late_outliers)
+    assert "new channel scales" in prepared(content, data)[1]
+    cut = accuracy(content, data)
+    monkeypatch.setattr(outliers, "cut_streams", lambda *_: 0)
+    assert cut > accuracy(content, data) + 3
+
+
+def test_a_stream_whose_outliers_stay_is_left_whole():
+    assert "new channel scales" not in prepared(*built(pre_norm, outlier=20))[1]

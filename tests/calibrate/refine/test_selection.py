@@ -191,7 +191,7 @@ def test_the_baseline_has_no_step_and_a_discarded_candidate_leaves_no_remark(bui
     model, data = build()
     assert calibrate(model, data).summary["notes"] != calibrate(model, data, effort="fast").summary["notes"]
     stepless = calibrate(model, data, skip=set(STEPS) - {"outliers"})
-    monkeypatch.setattr(pipeline, "REWRITES", (*pipeline.REWRITES, Step(None, spoil)))
+    monkeypatch.setattr(pipeline, "REWRITES", (*pipeline.REWRITES, Step("clipping", spoil)))
     monkeypatch.setattr(selection, "is_clearly_better", lambda *_: True)
     result = calibrate(model, data, skip="widening")
     assert result.summary["refinement"]["kept"] == "plain" and result.model == stepless.model

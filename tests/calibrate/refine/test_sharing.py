@@ -61,6 +61,14 @@ def test_a_run_goes_on_from_its_checkpoint(mode, tmp_path, always_refined):
     assert calibrate(model, other, checkpoint=folder, **mode).model == calibrate(model, other, **mode).model
 
 
+@pytest.mark.slow
+def test_a_checkpoint_of_one_effort_does_not_serve_another(tmp_path, always_refined):
+    model, data = cnn()
+    calibrate(model, data, weights="int4", checkpoint=tmp_path)
+    options = {"weights": "int4", "effort": "max"}
+    assert calibrate(model, data, checkpoint=tmp_path, **options).model == calibrate(model, data, **options).model
+
+
 def test_a_checkpoint_of_version_1_opens():
     (layer,) = read_layers(SAMPLES / "checkpoint_v1.npz")
     assert layer.matrix.tolist() == [[[1, -127], [127, 3]]] and layer.smoothing.factors.tolist() == [1, 2]
