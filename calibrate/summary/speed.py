@@ -27,9 +27,11 @@ def describe_speed(
     options = context.options
     if options.activations == "float32" and options.weights in ("int4", "int2"):
         fix = "--activations dynamic, which does not unpack the weights on every run."
-    elif options.has_float_activations:
+    elif options.has_float_activations or context.recipe.activations:  # which `auto` sets
         fix = "--activations float32 --weights float16, which takes the float model's time at half its size."
     else:
         fix = "--activations auto, which picks a form with fast kernels."
+    if options.activations != "float32":
+        fix += " If this is an x86 processor without VNNI, integers gain little on it: time the result on the device."
     slow = f"The result takes {after.seconds / before.seconds:.1f} times as long as the float model here."
     return speed, [Caution(f"{slow} Not tried on this model: {fix}")]

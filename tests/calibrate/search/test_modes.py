@@ -74,3 +74,14 @@ def test_a_slow_result_is_told_so_and_no_timing_changes_the_bytes(monkeypatch):
     slow = calibrate(*cnn(), effort="fast")
     assert slow.model == usual.model
     assert any("5.0 times as long" in warning and "--activations auto" in warning for warning in slow.warnings)
+
+
+def test_a_slow_result_of_auto_is_not_sent_back_to_auto(monkeypatch):
+    times = iter([Timing(5.0), Timing(1.0)])
+    monkeypatch.setattr(reference, "_quickest", lambda _: next(times))
+    b = Builder()
+    result = calibrate(
+        b.bytes(b.conv(b.input("x", (1, 32, 32, 3)), 32)), b.samples(8), activations="auto", effort="fast"
+    )
+    (warning,) = (warning for warning in result.warnings if "times as long" in warning)
+    assert "--activations float32" in warning and "auto" not in warning
