@@ -112,9 +112,9 @@ def test_dense_layers_are_spared_an_extreme_scale():
     assert columns.max() < 12 * np.median(columns)
 
 
-def late_outliers(b):
+def late_outliers(b, start=embed):
     """Four channels are ordinary until the last block."""
-    x = embed(b)
+    x = start(b)
     for size in (1, 1, 1, 40):
         weights = b.weights((64, 64), 64) * np.where(np.arange(64) < 4, size, 1)[:, None]
         x = b.op("ADD", [x, b.dense(norm(b, x, rms), 64, weights=weights)])
@@ -132,3 +132,12 @@ def test_a_stream_whose_outliers_come_late_is_cut_into_sections(monkeypatch):
 
 def test_a_stream_whose_outliers_stay_is_left_whole():
     assert "new channel scales" not in prepared(*built(pre_norm, outlier=20))[1]
+
+
+@pytest.mark.slow
+def test_a_recipe_may_name_what_only_the_whole_stream_has(tmp_path):
+    content, data = built(late_outliers, start=lambda b: b.op("TANH", [embed(b)]))
+    (tmp_path / "recipe.toml").write_text('[[operator]]\nname = "*/scaled*"\nprecision = "float32"')
+    assert any("new channel scales" in note for note in calibrate(content, data).summary["notes"])
+    notes = " ".join(calibrate(content, data, recipe=tmp_path / "recipe.toml").summary["notes"])
+    assert "outlier channel" in notes and "new channel scales" not in notes
