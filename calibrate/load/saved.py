@@ -19,7 +19,7 @@ from calibrate.methods.ranges import Histogram
 from calibrate.options import Options
 from qtools.errors import InputError
 from qtools.files import PathLike
-from qtools.formats import ModelSource, read_model, write_model
+from qtools.formats import ModelSource, data_files, read_model, write_model
 from qtools.formats.external import external_constants
 from qtools.graph import Model
 from qtools.graph.edit import name_uniquely
@@ -53,6 +53,11 @@ def fingerprint(source: ModelSource) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def _data_fingerprints(source: ModelSource) -> list[str]:
+    """A retrained ONNX model with external data differs in those files alone."""
+    return sorted(map(fingerprint, data_files(source)))
+
+
 def pack_statistics(statistics: Statistics, measured: Model, context: Context, remarks: Remarks) -> bytes:
     """A repaired model goes into the file, which then stays usable however the repairs change."""
     source, number = context.source, {name: index for index, name in enumerate(statistics.names)}
@@ -60,6 +65,7 @@ def pack_statistics(statistics: Statistics, measured: Model, context: Context, r
         "format": FORMAT,
         "version": VERSION,
         "model_sha256": fingerprint(source),
+        **({"data_sha256": data} if (data := _data_fingerprints(source)) else {}),
         "options": {name: getattr(context.options, name) for name in _STEER_REPAIRS},
         "new_interface": bool(context.options.input_shapes or context.options.split_outputs),
         "notes": [remark for remark in remarks if not isinstance(remark, Caution)],
@@ -97,7 +103,8 @@ def read_statistics(path: PathLike, source: ModelSource) -> Saved:
             header = json.loads(file["header"].tobytes())
             if header["format"] != FORMAT or header["version"] != VERSION:
                 raise InputError(f"{path} is not version {VERSION} of the statistics format. Upgrade qtools.")
-            if header["model_sha256"] != fingerprint(source):
+            has_other_weights = "data_sha256" in header and header["data_sha256"] != _data_fingerprints(source)
+            if header["model_sha256"] != fingerprint(source) or has_other_weights:
                 raise InputError(f"{path} was recorded for another model. {again}")
             return Saved(
                 _statistics(header, file),

@@ -2,6 +2,7 @@
 
 import pickle
 
+import numpy as np
 import pytest
 
 from calibrate import calibrate
@@ -99,3 +100,14 @@ def test_an_absurd_reference_gets_a_short_message(large, rank, key):
     large[0].write_bytes(proto.SerializeToString())
     with pytest.raises(InputError, match=r"^Cannot read the model's external data.{,400}$"):
         read_model(large[0])
+
+
+def test_statistics_are_refused_once_the_data_file_holds_other_weights(tmp_path):
+    net, model, statistics = Net(11), tmp_path / "m.onnx", tmp_path / "statistics.npz"
+    proto = net.proto(net.dense(net.input("x", [1, 16]), 16, 8))
+    onnx.save(proto, model, save_as_external_data=True, location="m.data", size_threshold=0)
+    first = calibrate(model, net.samples(), effort="fast", save_statistics=statistics)
+    assert calibrate(model, effort="fast", statistics=statistics).model == first.model
+    (2 * np.fromfile(tmp_path / "m.data", np.float32)).tofile(tmp_path / "m.data")
+    with pytest.raises(InputError, match="another model"):
+        calibrate(model, effort="fast", statistics=statistics)
