@@ -150,7 +150,8 @@ def saturates(rule: Rule) -> bool:
 
 def _jumps(table: Table, op: Op) -> bool:
     rule = table.get(op)
-    return op.kind in _STEPWISE or bool(rule and rule.rounds is not None) or any(t.dtype == "bool" for t in op.outputs)
+    decides = all(tensor.dtype != FLOAT for tensor in op.outputs)  # as comparisons and ARG_MAX do
+    return op.kind in _STEPWISE or bool(rule and rule.rounds is not None) or decides
 
 
 def _passes_on(rule: Rule) -> bool:

@@ -115,15 +115,20 @@ def test_a_range_stops_where_its_reader_stops_caring(reader, lowest, highest, al
     assert row["min"] < -20 and lowest <= row.range_min and row.range_max <= highest
 
 
+def largest(b, x):
+    return b.op("ARG_MAX", [x, np.int32(1)], (1,), dtype="int32", output_type=2)
+
+
 def test_a_range_before_a_jump_gets_no_room(always_refined):
     def room(reader):
         b = Builder()
         wide = b.dense(b.input("x", (1, 16)), 4, name="wide")
-        result = calibrate(b.bytes(b.op(reader, [b.op("NEG", [wide])])), b.samples(40), skip="equalization")
+        result = calibrate(b.bytes(reader(b, b.op("NEG", [wide]))), b.samples(40), skip="equalization")
         row = result.tensors.set_index("name").loc["wide"]
         return (row.range_max - row.range_min) / (row["max"] - row["min"])
 
-    assert room("CEIL") < 1.01 < room("ABS")
+    assert room(lambda b, x: b.op("CEIL", [x])) < 1.01 < room(lambda b, x: b.op("ABS", [x]))
+    assert room(largest) < 1.01
 
 
 @pytest.mark.slow
