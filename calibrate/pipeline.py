@@ -8,7 +8,7 @@ from calibrate.candidate import Candidate, Step
 from calibrate.data import DataSource
 from calibrate.load import Loaded, load
 from calibrate.options import Options
-from calibrate.plan import Override
+from calibrate.plan.records import Override, narrowings
 from calibrate.refine.baseline import check_recipe, make_baseline, save_statistics
 from calibrate.refine.clipping import clip_ranges
 from calibrate.refine.duplication import duplicate_channels
@@ -69,16 +69,17 @@ def quantize(loaded: Loaded) -> Selection:
     baseline, rewritten = rewrite_float_model(loaded)
     refined = refine(save_statistics(check_recipe(rewritten)), STEPS)  # these need no more than the statistics
     widened = widen(refined, loaded.reference)
-    candidates = (widened(baseline), widened(rewritten), widened(refined))
-    selection = select(*candidates, loaded)
+    selection = select(widened(baseline), widened(rewritten), widened(refined), loaded)
     if not (options.has_goal or options.max_arena or options.max_size):
         return selection
 
     from calibrate.search.goals import meet_goals
 
     def refit(overrides: Mapping[str, Override]) -> Candidate:
-        baseline, rewritten, refined = (candidate.with_overrides(overrides) for candidate in candidates)
-        return select(baseline, rewritten, refined, loaded).candidate
+        narrow = narrowings(overrides)  # equalization weighs the weights' rounding against the activations'
+        balanced = refine(rewritten.with_overrides(narrow), STEPS) if narrow else refined
+        plain, middle, best = (widened(own).with_overrides(overrides) for own in (baseline, rewritten, balanced))
+        return select(plain, middle, best, loaded).candidate
 
     outcome = meet_goals(selection.candidate, loaded.judged_on, refit)
     return Selection(loaded, outcome.candidate, goal=Goal(outcome.met, outcome.sentence))

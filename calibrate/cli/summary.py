@@ -70,11 +70,12 @@ def _exceptions(operators: list[dict[str, str]]) -> list[str]:
     alike: dict[tuple[str, str, str], list[str]] = {}
     short = shorten_apart((op["name"] for op in operators), 40)
     for op in operators:
-        alike.setdefault((op["type"], op["precision"], op["reason"]), []).append(short[op["name"]])
+        form = op["precision"] + f" with {op['weights']} weights" * (op["weights"] in ("int4", "int2"))
+        alike.setdefault((op["type"], form, op["reason"]), []).append(short[op["name"]])
     lines = []
-    for (kind, precision, reason), names in alike.items():
+    for (kind, form, reason), names in alike.items():
         more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-        lines.append(printable(f"  {kind} is {precision} ({', '.join(names[:_NAMES_SHOWN])}{more}): {reason}"))
+        lines.append(printable(f"  {kind} is {form} ({', '.join(names[:_NAMES_SHOWN])}{more}): {reason}"))
     return lines
 
 

@@ -63,6 +63,15 @@ class Override:
         )
 
 
+def narrowings(overrides: Mapping[str, Override]) -> dict[str, Override]:
+    """Those that give a layer weights of under 8 bits, without what else they change."""
+    return {
+        name: replace(override, changes={"weights": override.changes["weights"]})
+        for name, override in overrides.items()
+        if override.changes.get("weights") in ("int4", "int2")
+    }
+
+
 @dataclass(frozen=True)
 class Scheme:
     default: OpConfig = OpConfig()

@@ -9,6 +9,7 @@ from calibrate.candidate import Candidate
 from calibrate.collect import collect
 from calibrate.collect.statistics import Statistics
 from calibrate.methods.equalization import Activation, Weights, equalizing_factors
+from calibrate.plan.records import narrowings
 from calibrate.ranges.consumers import Consumers
 from calibrate.refine.channels import label_channels
 from calibrate.rules.rule import FLOAT, INT8
@@ -83,10 +84,10 @@ def equalize(model: Model, candidate: Candidate) -> dict[str, Array]:
 def _noise_sources(
     model: Model, candidate: Candidate, consumers: Consumers, labels: Mapping[Tensor, Array]
 ) -> tuple[list[Activation], list[Weights]]:
-    # Goals change precisions after this step, and the recipe that they save must give the same bytes.
-    uniform = (
-        replace(candidate, scheme=replace(candidate.scheme, overrides={})) if candidate.scheme.overrides else candidate
-    )
+    # Goals raise precisions after this step, and the recipe that they save must give the same bytes.
+    overrides = candidate.scheme.overrides
+    scheme = replace(candidate.scheme, overrides=narrowings(overrides))
+    uniform = replace(candidate, scheme=scheme) if overrides else candidate
     plan, statistics = uniform.plan, candidate.statistics
     types = {tensor.name: encoding.dtype for tensor, encoding in plan.made_as.items()}
     activations, layers = [], []

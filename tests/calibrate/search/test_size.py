@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from calibrate import calibrate
-from tests.calibrate.support import command, save
+from tests.calibrate.support import command, imbalanced, save
 from tests.support import Builder, worst_sqnr
 
 
@@ -30,6 +30,12 @@ def test_the_layers_that_matter_least_get_the_narrow_weights(options, tmp_path):
     assert calibrate(model, data, recipe=tmp_path / "saved.toml", **options).model == result.model
 
 
+@pytest.mark.slow
+def test_narrowed_layers_are_equalized_for_their_width():
+    model, data = imbalanced()
+    assert calibrate(model, data, max_size=100).model == calibrate(model, data, weights="int4").model
+
+
 def test_a_size_that_is_met_changes_nothing():
     assert calibrate(*with_faint_branches(), max_size=10**6).model == calibrate(*with_faint_branches()).model
 
@@ -39,7 +45,7 @@ def test_a_size_that_is_met_changes_nothing():
 def test_out_of_reach_exits_1_with_the_smallest_model(size, goal, tmp_path, capsys):
     model, data = with_faint_branches()
     status, out, _ = command(capsys, "calibrate", *save(tmp_path, model, data), "--max-size", size, "--effort", "fast")
-    assert status == 1 and f"(goal {goal})" in out
+    assert status == 1 and f"(goal {goal})" in out and "FULLY_CONNECTED is int8 with int4 weights" in out
     assert (tmp_path / "model_int8.tflite").stat().st_size == len(
         calibrate(model, data, weights="int4", effort="fast").model
     )
